@@ -48,6 +48,7 @@ from torch.distributions import Categorical
 from torch.optim import Optimizer
 
 State = dict[str, Tensor]  # a batch of observations; each tensor is [B, ...]
+Losses = dict[str, Tensor]  # scalars, by name
 Log = dict[str, float]
 
 
@@ -70,6 +71,7 @@ class VisualEncoder(nn.Module):
     def __init__(self, size: int | tuple[int, int], patch: int, channels: int, width: int) -> None:
         super().__init__()
         self.size = (size, size) if isinstance(size, int) else tuple(size)
+        self.width = width
         rows, columns = (side // patch for side in self.size)
         if min(rows, columns) < 3:
             raise ValueError(f"size must be at least 3 * patch = {3 * patch}, got {size}")
@@ -245,10 +247,25 @@ def reinforce_loss(log_probs: torch.Tensor, returns: torch.Tensor) -> torch.Tens
 # Lines 1-8 and 11: the agent
 
 
+class PolicyHead(nn.Sequential):
+    """pi: s -> logits [B, A]. Another head may read the other arguments, and return values [B]."""
+
+    def __init__(self, input_size: int, width: int, action_count: int) -> None:
+        super().__init__(
+            layer_init(nn.Linear(input_size, width)),
+            nn.ReLU(),
+            layer_init(nn.Linear(width, action_count), gain=0.01),  # pi starts nearly uniform
+        )
+
+    def forward(self, s: Tensor, state: State, action_losses: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return super().forward(s), None
+
+
 class AgentOutput(NamedTuple):
     logits: Tensor  # of pi(. | s), [B, A]
     claim_losses: Tensor  # L_HSCL with each claim as T and its negation as T_h, [B, K]
     negation_losses: Tensor  # L_HSCL with the two swapped, [B, K]
+    values: Any = None  # a critic's, [B], if pi's head has one
 
 
 class Agent(nn.Module):
@@ -256,9 +273,12 @@ class Agent(nn.Module):
 
     `claims` are K pairs such as ("can place table", "cannot place table"). The last K actions claim
     the first text of their pair; any before them claim nothing. A state holds
-        image    [B, height, width, 3], I
-        caption  [B, S] bool, which of `statements` are known: a question, the answer so far
-        truth    [B, K] bool, which claims are true: the labels for line 7, never an input to pi
+        image          [B, height, width, 3], I
+        caption        [B, S] bool, which of `statements` are known: a question, the answer so far
+        truth          [B, K] bool, which claims are true: line 7's labels, never an input to pi
+        label_weights  [B, K], optional: 0 or False where a claim has no label
+
+    The keywords replace V, L and pi's head. Another V needs an attribute `width`, that of its v.
     """
 
     def __init__(
@@ -271,47 +291,54 @@ class Agent(nn.Module):
         channels: int = 16,
         width: int = 256,
         tau: float = 0.1,
+        *,
+        visual_encoder: Any = None,
+        language_model_type: type[LanguageModel] = LanguageModel,
+        policy_head: Any = None,
     ) -> None:
         super().__init__()
         texts = list_texts(statements, claims, actions)
-        self.visual_encoder = VisualEncoder(size, patch, channels, width)
-        self.language_model = LanguageModel(texts, width)
-        self.projection_head = ProjectionHead(width, width)
-        self.policy_head = nn.Sequential(
-            layer_init(nn.Linear(2 * width, width)),
-            nn.ReLU(),
-            layer_init(nn.Linear(width, actions), gain=0.01),  # pi starts nearly uniform
-        )
+        self.visual_encoder = visual_encoder or VisualEncoder(size, patch, channels, width)
+        v_width = self.visual_encoder.width
+        self.language_model = language_model_type(texts, width)
+        self.projection_head = ProjectionHead(v_width, width)
+        self.policy_head = policy_head or PolicyHead(v_width + width, width, actions)
         self.tokens = nn.Buffer(self.language_model.tokenize(texts))
         self.split_sizes = [len(statements), len(claims), len(claims)]
+        self.action_count = actions
         self.tau = tau
 
     def forward(self, state: State) -> AgentOutput:
         """Lines 2-8."""
-        statements, T, T_h = self.tokens.split(self.split_sizes)
         v = self.visual_encoder(state["image"])  # line 2, [B, W]
-        t = self.language_model(T)  # line 3, [K, W]
-        t_h = self.language_model(T_h)  # line 4, [K, W]
+        texts = self.language_model(self.tokens)  # lines 3 and 4
+        statements, t, t_h = texts.split(self.split_sizes)  # [S, W], [K, W] and [K, W]
         v_proj = self.projection_head(v)[:, None]  # line 5, [B, 1, W]
         claim_losses = hscl_loss(v_proj, t, t_h, self.tau)  # lines 6 and 7
         negation_losses = hscl_loss(v_proj, t_h, t, self.tau)
-        caption = state["caption"].float() @ self.language_model(statements)  # [B, W]
-        s = torch.cat([v, caption], 1)  # line 8
-        return AgentOutput(self.policy_head(s), claim_losses, negation_losses)
+        s = torch.cat([v, state["caption"].float() @ statements], 1)  # line 8
+        action_losses = compute_action_losses(claim_losses, self.action_count)
+        logits, values = self.policy_head(s, state, action_losses)
+        return AgentOutput(logits, claim_losses, negation_losses, values)
 
     @torch.no_grad()
     def act(self, state: State) -> tuple[Tensor, Tensor]:
         """Line 11, a ~ pi(a | s): return the actions [B], and L_HSCL of each one's claim [B]."""
         output = self(state)
         actions = categorical(output.logits).sample()
-        losses = compute_action_losses(output.claim_losses, output.logits.shape[1])
+        losses = compute_action_losses(output.claim_losses, self.action_count)
         return actions, losses.gather(1, actions[:, None])[:, 0]
 
-    def evaluate_actions(self, state: State, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return log pi(a | s) for line 14 [B], and line 7's mean on the labels, a scalar."""
-        logits, claim_losses, negation_losses = self(state)
-        label_losses = compute_label_losses(claim_losses, negation_losses, state["truth"])
-        return categorical(logits).log_prob(actions), label_losses.mean()
+    def evaluate_actions(self, state: State, actions: Tensor) -> tuple:
+        """Return log pi(a | s) for line 14 [B], and line 7's mean on the labels, a scalar.
+
+        If pi's head has a critic, the AgentOutput follows, for the parts that `update` is given.
+        """
+        output = self(state)
+        log_probs = categorical(output.logits).log_prob(actions)
+        losses = compute_label_losses(output.claim_losses, output.negation_losses, state["truth"])
+        loss = average_losses(losses, state.get("label_weights", torch.ones_like(losses)))
+        return (log_probs, loss) if output.values is None else (log_probs, loss, output)
 
 
 def list_texts(
@@ -340,9 +367,16 @@ def compute_label_losses(claim_losses: Tensor, negation_losses: Tensor, truth: T
     return torch.where(truth.bool(), claim_losses, negation_losses)
 
 
+def average_losses(losses: Tensor, weights: Tensor) -> Tensor:
+    """The mean of weights * losses where the weight is not 0, or 0 if none is: [B, K] each."""
+    if weights.shape != losses.shape:
+        raise ValueError(f"label_weights must be {list(losses.shape)}, got {list(weights.shape)}")
+    return (weights * losses).sum() / weights.count_nonzero().clamp(min=1)
+
+
 def categorical(logits: Tensor) -> Categorical:
     """pi = softmax(logits): [B, A]. An action whose logit is -inf is masked."""
-    if not logits.amax(-1).isfinite().all():
+    if logits.is_cpu and not logits.amax(-1).isfinite().all():  # on a GPU, `sample` checks it
         raise FloatingPointError("the policy's logits are not finite: a state or a weight is not")
     return Categorical(logits=logits, validate_args=False)
 
@@ -361,24 +395,56 @@ class Settings:
     capacity: int = 256  # time steps that D keeps for `replay`
 
 
+class Rollout(NamedTuple):
+    """Transitions of D, stacked: every tensor is [N, B, ...]."""
+
+    states: State
+    actions: Tensor
+    rewards: Tensor
+    next_states: State
+    terminated: Tensor
+    truncated: Tensor
+
+
+def estimate_returns(rollout: Rollout, settings: Settings, *_: AgentOutput) -> tuple[Tensor, dict]:
+    """The paper's advantage estimator: return R [N, B], and no loss, as it has nothing to train."""
+    dones = (rollout.terminated | rollout.truncated).to(rollout.rewards.device)
+    returns = discounted_returns(rollout.rewards, dones, settings.gamma)
+    return normalize_advantages(returns) if settings.normalize_returns else returns, {}
+
+
 def update(
-    agent: Agent, optimizer: Optimizer, settings: Settings, buffer: ReplayBuffer, n: int
+    agent: Any,
+    optimizer: Optimizer,
+    settings: Settings,
+    buffer: ReplayBuffer,
+    n: int,
+    *,
+    advantage_fn: Callable[..., tuple[Tensor, Losses]] = estimate_returns,
+    loss_fn: Callable[..., Losses] = lambda rollout, *output: {},
+    loss_weights: dict[str, float] | None = None,
+    max_grad_norm: float = math.inf,
 ) -> Log:
     """Lines 14 and 7: one gradient step on the newest n time steps of D.
 
     A transition is (s, a, r, s', terminated, truncated). Log the mean "reward", and "hscl_loss".
+    The keywords are for additions to the paper: another estimator, further losses by name, which
+    are logged too, and the weight of any loss whose weight is not 1.
     """
-    states, actions, rewards, _, terminated, truncated = buffer.newest(n)  # each [N, B, ...]
-    dones = (terminated | truncated).to(rewards.device)
-    returns = discounted_returns(rewards, dones, settings.gamma).flatten()  # [N * B]
-    if settings.normalize_returns:
-        returns = normalize_advantages(returns)
-    log_probs, contrastive_loss = agent.evaluate_actions(flatten_states(states), actions.flatten())
+    rollout = Rollout(*buffer.newest(n))
+    states = flatten_states(rollout.states)  # [N * B, ...]
+    log_probs, contrastive_loss, *output = agent.evaluate_actions(states, rollout.actions.flatten())
     if settings.replay:
         states, actions, *_ = buffer.sample(settings.replay)
-        _, contrastive_loss = agent.evaluate_actions(flatten_states(states), actions.flatten())
-    descend(reinforce_loss(log_probs, returns) + contrastive_loss, optimizer)
-    return {"reward": rewards.mean().item(), "hscl_loss": contrastive_loss.item()}
+        contrastive_loss = agent.evaluate_actions(flatten_states(states), actions.flatten())[1]
+    advantages, estimator_losses = advantage_fn(rollout, settings, *output)
+    losses = {"hscl_loss": contrastive_loss} | estimator_losses | loss_fn(rollout, *output)
+    loss = reinforce_loss(log_probs, advantages.flatten())
+    for name, term in losses.items():
+        loss = loss + (loss_weights or {}).get(name, 1) * term
+    descend(loss, optimizer, max_grad_norm)
+    log = {"reward": rollout.rewards.mean()} | losses
+    return dict(zip(log, torch.stack(list(log.values())).tolist(), strict=True))
 
 
 def flatten_states(states: State) -> State:
@@ -405,8 +471,11 @@ class VectorEnv(Protocol):
         `train` calls it first, and then only after a step on which some episode finished.
         """
 
-    def step(self, actions: Tensor) -> tuple[State, Tensor, Tensor, Tensor]:
-        """Return s', the task reward, `terminated` and `truncated`; the last three are [B]."""
+    def step(self, actions: Tensor) -> tuple:
+        """Return s', the task reward, `terminated` and `truncated`; the last three are [B].
+
+        If only acting shows which claims were true in s, return those labels too, as a fifth value.
+        """
 
 
 def train(
@@ -434,7 +503,8 @@ def train(
         for n in range(1, min(max(settings.rollout, settings.max_rollout), steps) + 1):  # line 10
             action, loss = agent.act(state)  # line 11
             next_state, *outcome = env.step(action)  # line 12
-            task_reward, terminated, truncated = map(torch.as_tensor, outcome)
+            task_reward, terminated, truncated = map(torch.as_tensor, outcome[:3])
+            state.update(*outcome[3:])  # labels that only acting reveals, if there are any
             reward = hscl_reward(loss, task_reward, settings.beta)  # line 12
             buffer.add(state, action, reward, next_state, terminated != 0, truncated != 0)  # 13
             state = copy_state(next_state)  # line 15

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -202,6 +203,16 @@ def test_line_7_takes_the_true_text_of_each_pair_as_t():
     assert_close(loss, torch.where(state["truth"], if_true, if_false).mean(), atol=1e-4, rtol=0)
 
 
+def test_line_7_averages_only_the_claims_that_have_a_label():
+    agent = build_agent()
+    state = ColorEnv(num_envs=2).reset() | {"label_weights": torch.zeros(2, 6)}
+    actions = tensor([0, 0])
+    assert agent.evaluate_actions(state, actions)[1].item() == 0
+    state["label_weights"][[0, 1], [2, 4]] = tensor([1, 0.5])
+    losses = hsclrl.compute_label_losses(*agent(state)[1:3], state["truth"])
+    assert_close(agent.evaluate_actions(state, actions)[1], (losses[0, 2] + losses[1, 4] / 2) / 2)
+
+
 def list_networks_with_gradients(agent):
     return {name.split(".")[0] for name, x in agent.named_parameters() if x.grad is not None}
 
@@ -282,6 +293,18 @@ def test_line_13_action_is_stored_with_the_states_before_and_after_it():
     assert env.actions == rollout["a"]
 
 
+def test_line_13_labels_that_a_step_reveals_are_stored_with_the_state_before_it():
+    class LabellingEnv(CounterEnv):
+        def step(self, actions):
+            return *super().step(actions), {"truth": tensor([10 * self.x])}
+
+    def read_states(agent, optimizer, settings, buffer, n):
+        return {name: x.flatten().tolist() for name, x in buffer.newest(n)[0].items()}
+
+    (states,) = train_tabular(TabularAgent(), LabellingEnv(9), 3, read_states)
+    assert states == {"x": [0, 1, 2], "truth": [10, 20, 30]}
+
+
 def test_line_14_and_section_3_2_1_returns_are_discounted_sums_within_an_episode():
     rewards = tensor([[1.0, 1], [2, 2], [4, 4]])
     dones = tensor([[False, False], [False, True], [False, False]])
@@ -332,6 +355,20 @@ def test_line_14_update_uses_only_its_own_rollout_and_its_own_gradient():
     list(train_tabular(agent, CounterEnv(length=3), steps=6))
     expected = normalize_gradient(tensor([3.0, 2, 1, 3, 2, 1]))
     assert normalize_gradient(agent.log_probs[[0, 1, 2, 10, 11, 12]]) == approx(expected)
+
+
+def test_line_14_update_takes_another_estimator_and_further_losses():
+    agent = TabularAgent()
+    update_fn = partial(
+        hsclrl.update,
+        advantage_fn=lambda rollout, _: (tensor([3.0, 6, 9]), {"critic": agent.losses[50] + 2}),
+        loss_fn=lambda rollout: {"penalty": agent.losses[60] + 5},
+        loss_weights={"penalty": 0.25, "hscl_loss": 0},
+    )
+    (log,) = train_tabular(agent, CounterEnv(length=9), 3, update_fn)
+    assert log == {"reward": 1, "hscl_loss": 0, "critic": 2, "penalty": 5}
+    assert agent.log_probs[:3].tolist() == approx([1, 2, 3])
+    assert agent.losses[[0, 50, 60]].tolist() == [0, -1, -0.25]
 
 
 def test_line_14_does_not_train_f():
@@ -654,6 +691,7 @@ INVALID_CALLS = {
     "not NaN": lambda: VisualEncoder(3, 1, 4, 8)(torch.full((1, 3, 3, 3), math.nan)),
     "actions=2 claims, got 6": lambda: Agent([], ColorEnv.CLAIMS, 2, 3, 1),
     "truth must be": lambda: build_agent().evaluate_actions(ColorEnv(4).reset() | {"truth": X}, X),
+    "label_weights must be": lambda: hsclrl.average_losses(X[:, None], X),
     "rollout must be at least 1": lambda: record_rollouts(CounterEnv(2), 3, rollout=-1),
     "was not done": lambda: next(train(build_agent(), ResetAllEnv(), None, Settings(), 9)),
 }

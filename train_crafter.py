@@ -1,14 +1,13 @@
 """Train HSCL-RL on Crafter, then evaluate it in worlds that training never uses."""
 
 __lazy_modules__ = [  # they import numba, which --help and --compare do not need
+    "hsclrl_lab.game.engine.env",
     "hsclrl_lab.game.evaluation",
-    "hsclrl_lab.game.play",
-    "hsclrl_lab.migrations.crafter",
 ]
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import accumulate
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -16,15 +15,13 @@ from typing import TYPE_CHECKING
 import torch
 from tqdm import tqdm
 
+import hsclrl
 from hsclrl_lab import hardware
 from hsclrl_lab.files import write_jsonl
 from hsclrl_lab.game import report, scores
-from hsclrl_lab.game.actor import Actor, AnyAgent
+from hsclrl_lab.game.engine.env import CrafterEnv
 from hsclrl_lab.game.evaluation import evaluate_agent, finish_episodes
-from hsclrl_lab.game.play import Player
 from hsclrl_lab.game.settings import Settings
-from hsclrl_lab.migrations.crafter import get_factory
-from hsclrl_lab.parallel import ThreadPool
 from hsclrl_lab.runs import checkpoints, cli, directory, plots
 from hsclrl_lab.runs.compare import compare_runs
 from hsclrl_lab.runs.directory import Results
@@ -41,34 +38,35 @@ def count_steps(checkpoint: checkpoints.Checkpoint) -> Results:
 
 
 def run_training(
-    run_directory: Path, agent: AnyAgent, factory: "Factory", source: checkpoints.Checkpoint | None
+    run_directory: Path,
+    agent: hsclrl.Agent,
+    factory: "Factory",
+    source: checkpoints.Checkpoint | None,
 ) -> Results:
     settings = factory.settings
     recent_episodes: deque[dict] = deque(maxlen=100)
     new_episodes: list[dict] = []  # since the last update
 
     def on_update() -> tuple[dict, str]:
-        actor.clear_cache()
         trainer.append_log("stats.jsonl", (episode["stats"] for episode in new_episodes))
         fields = {"episodes": [episode["counts"] for episode in new_episodes]}
         recent_episodes.extend(new_episodes)
         new_episodes.clear()
         return fields, report.format_progress(recent_episodes)
 
-    env = factory.build_env(on_episode=new_episodes.append)
+    games = factory.build_games(range(settings.num_envs), evaluation=False)
+    env = factory.build_env(CrafterEnv(games, settings.seed, on_episode=new_episodes.append))
     if source:  # otherwise every event that the agent has mastered would be rewarded as rare
-        env.bonus.rates[:] = source["task"]["rates"].numpy()
+        env.load_rates(source["task"])
     updater = factory.build_updater()
-    actor = Actor(agent)
     trainer = Trainer(run_directory, agent, env, factory.build_optimizer(agent), settings, updater)
     trainer.initial_steps = sum(count_steps(source).values()) if source else 0
-    trainer.train(actor, settings.steps // settings.num_envs, settings.num_envs, on_update)
+    trainer.train(settings.steps // settings.num_envs, settings.num_envs, on_update)
     # Crafter's protocol counts finished episodes only, up to the budget of steps.
-    last_episodes = finish_episodes(actor, env.games)
+    last_episodes = finish_episodes(agent, games, env.observer)
     trainer.append_log("stats.jsonl", (episode["stats"] for episode in last_episodes))
 
     episodes = trainer.read_log("stats.jsonl")
-    count_within_1m = sum(total <= 1e6 for total in accumulate(e["length"] for e in episodes))
     curves = report.compute_curves(episodes, trainer.read_log("log.jsonl"))
     plots.draw_curves({"": curves}, run_directory / "curves.png", settings.TITLES)
     steps = trainer.step * settings.num_envs
@@ -76,18 +74,16 @@ def run_training(
         "steps": steps,
         "initial_steps": trainer.initial_steps,
         "train_score": scores.compute_score(episodes),
-        "train_score_1m": scores.compute_score(episodes[:count_within_1m]),
+        "train_score_1m": scores.compute_official_score(episodes),
         "steps_per_second": steps / trainer.seconds,
         "curves": curves,
     }
 
 
-def run_evaluation(run_directory: Path, agent: AnyAgent, factory: "Factory") -> Results:
+def run_evaluation(run_directory: Path, agent: hsclrl.Agent, factory: "Factory") -> Results:
     start_time = perf_counter()
     total = factory.settings.eval_episodes
-    episodes = list(
-        tqdm(evaluate_agent(Actor(agent), factory), "evaluating", total, unit=" episodes")
-    )
+    episodes = list(tqdm(evaluate_agent(agent, factory), "evaluating", total, unit=" episodes"))
     stats = [episode["stats"] for episode in episodes]
     speed = sum(row["length"] for row in stats) / (perf_counter() - start_time)
     write_jsonl(run_directory / "eval" / "stats.jsonl", stats)
@@ -112,14 +108,15 @@ def run_experiment(
     else:
         results = run_training(run_directory, agent, factory, source)
     results |= run_evaluation(run_directory, agent, factory)
-    players = {f"After {report.format_steps(results)}": Player(agent, factory)}
+    players = {f"After {report.format_steps(results)}": factory.build_player(agent)}
     report.draw_episode(players, run_directory / "episode.gif")
     return results | {"hardware": hardware.describe_device(factory.device)}
 
 
 @cli.report_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(__doc__, Settings)
+    settings_type = cli.find_settings_type(argv, Settings, caption="crafter-caption")
+    parser = cli.Parser(__doc__, settings_type)
     workers = min(hardware.get_cpu_count() - 1, 64)
     parser.add_count("--workers", 0, workers, "extra threads for the games and the updates")
     # A second PyTorch thread would busy-wait between operations, on a core that a worker needs.
@@ -132,15 +129,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, source_directory, base = parser.read_request(
         args, "eval_episodes", "seed", "stock_game"
     )
-    run_directory, settings = directory.resolve_run(Settings, options, args.out, base)
+    run_directory, settings = directory.resolve_run(settings_type, options, args.out, base)
 
     def experiment() -> Results:
-        factory = get_factory(settings, device, ThreadPool(args.workers))
+        factory = settings.build_factory(device, args.workers)
         return run_experiment(run_directory, factory, source_directory)
 
     directory.execute_run(run_directory, settings, experiment)
-    print(directory.format_results(run_directory, report.format_table))
-    print(f"Settings: {settings.format_label()}\nRun directory: {run_directory}")
+    format_table = partial(report.format_table, inputs=settings.list_inputs())
+    print(directory.format_report(run_directory, settings, format_table))
 
 
 if __name__ == "__main__":

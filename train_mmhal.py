@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import torch
 
 from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError
-from hsclrl_lab.migrations.mmhal import format_legacy_answer
 from hsclrl_lab.mmhal import bench, evaluation, inference, report
 from hsclrl_lab.mmhal.data import DATA_DIRECTORY, Data, read_data
 from hsclrl_lab.mmhal.objects import OBJECTS
@@ -89,21 +87,15 @@ def answer_question(args: Namespace, options: dict) -> str:
         raise UserError(
             f"--ask takes no setting but {', '.join(map(cli.format_flag, ASK_OPTIONS))}"
         )
-    settings = replace(directory.read_settings(args.out, Settings), **options)
-    (example,) = inference.read_questions([args.ask])  # report bad input before loading a model
-    if settings.legacy and "price" in options:
-        raise UserError(f"{args.out} was trained at one price, so --ask cannot change --price")
-    if settings.legacy:
-        return format_legacy_answer(
-            args.out, settings, example, hardware.prepare_device(args.device)
-        )
+    inference.read_questions([args.ask])  # report bad input before loading a model
     answerer = inference.load_answerer(args.out, args.device, **options)
     return report.format_answer(*answerer.answer_questions([args.ask]))
 
 
 @cli.report_errors()
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(__doc__, Settings)
+    settings_type = cli.find_settings_type(argv, Settings)
+    parser = cli.Parser(__doc__, settings_type)
     parser.add_argument("--quick", action="store_true", help="a short run of every stage")
     parser.add_path("--mmhal", "DIR", "MMHal-Bench (default: download it)")
     parser.add_path("--coco", "DIR", "COCO val2017 (default: download it)")
@@ -121,6 +113,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, source_directory, base = parser.read_request(
         args, "photos", "split", "bench_questions", "price"
     )
+    if settings_type is not Settings:  # a stored run of an earlier method
+        return print(settings_type.open_run(args, options))
     if args.ask:
         return print(answer_question(args, options))
 
@@ -130,13 +124,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.setdefault("bench_questions", 0)
     run_directory, settings = directory.resolve_run(Settings, options, args.out, base)
     is_finished = directory.is_finished(run_directory)
-    if settings.legacy and (source_directory or not is_finished):
-        raise UserError("that run is of an earlier method: it only reports and answers --ask")
     for key in ("model", "verifier"):
         if base and getattr(settings, key) != getattr(base, key):
             raise UserError(f"{source_directory} was trained with --{key} {getattr(base, key)}")
     has_data_options = args.triples or args.coco or args.vqa or args.mmhal
-    if not is_finished or (has_data_options and not settings.legacy):
+    if not is_finished or has_data_options:
         import_transformers()
         data = read_data(args, settings)
         options["data"] = data.compute_digest()
@@ -145,8 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run_experiment, run_directory, settings, data, device, source_directory
         )
         directory.execute_run(run_directory, settings, experiment)
-    print(directory.format_results(run_directory, report.format_tables))
-    print(f"Settings: {settings.format_label()}\nRun directory: {run_directory}")
+    print(directory.format_report(run_directory, settings, report.format_tables))
 
 
 if __name__ == "__main__":

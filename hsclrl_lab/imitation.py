@@ -1,4 +1,4 @@
-"""The self-imitation buffer: the steps that led to a large reward, in preallocated tensors."""
+"""Buffers of rare steps that an update sees again: those before a large reward, and successes."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsclrl import State, flatten_states
+from hsclrl import Rollout, State, flatten_states
 
 HORIZON = 24  # steps of a trajectory, the rewarded one included
 CAPACITY = 2048  # steps
+SUCCESS_CAPACITY = 128  # steps for each claim
 
 
 class RingBuffer:
@@ -62,11 +63,11 @@ class ImitationBuffer:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def store_trajectories(self, steps: State, rewards: Tensor, dones: Tensor) -> None:
-        """Process one rollout; every tensor is [N, B, ...]."""
-        successes = rewards.cpu().numpy() > self.threshold
-        running = ~dones.cpu().numpy()
-        for start in range(0, len(rewards), HORIZON):
+    def store_rollout(self, rollout: Rollout) -> None:
+        steps = rollout.states | {"action": rollout.actions}
+        successes = rollout.rewards.cpu().numpy() > self.threshold
+        running = ~(rollout.terminated | rollout.truncated).cpu().numpy()
+        for start in range(0, len(successes), HORIZON):
             chunk = slice(start, start + HORIZON)
             self.history.extend({name: x[chunk] for name, x in steps.items()})
             time_index = len(self.history) - len(successes[chunk])
@@ -97,3 +98,31 @@ class ImitationBuffer:
         self.steps = RingBuffer(CAPACITY)
         self.steps.extend(state_dict["steps"])
         self.episode_lengths = np.array(state_dict["episode_lengths"])
+
+
+class SuccessBuffer:
+    """For each claim, the newest steps that were labelled true: at most one from each rollout."""
+
+    def __init__(self) -> None:
+        self.storage: State = {}  # [K, SUCCESS_CAPACITY, ...], allocated by the first rollout
+        self.counts = torch.zeros((), dtype=torch.long)  # of each claim's stored successes, [K]
+
+    def store_rollout(self, rollout: Rollout) -> None:
+        """A claim with no success gets a row too, which is never sampled, so no shape varies."""
+        steps = flatten_states(rollout.states | {"action": rollout.actions})
+        has_success, rows = steps["truth"].max(0)
+        claims = torch.arange(len(rows), device=rows.device)
+        for name, x in steps.items():
+            if name not in self.storage:
+                self.storage[name] = x.new_zeros(len(rows), SUCCESS_CAPACITY, *x.shape[1:])
+            self.storage[name][claims, self.counts % SUCCESS_CAPACITY] = x.index_select(0, rows)
+        self.counts = self.counts + has_success
+
+    def sample(self, count: int) -> State:
+        """Return `count` steps for each claim. They are zeros, with no label, if it has none."""
+        counts = self.counts[:, None]
+        uniforms = torch.rand(len(counts), count, device=counts.device)
+        ages = 1 + (uniforms * counts.clamp(max=SUCCESS_CAPACITY - 1)).long()
+        starts = SUCCESS_CAPACITY * torch.arange(len(counts), device=counts.device)[:, None]
+        rows = (starts + (counts - ages) % SUCCESS_CAPACITY).flatten()
+        return {name: x.index_select(0, rows) for name, x in flatten_states(self.storage).items()}

@@ -3,22 +3,22 @@
 torch.optim.Muon always computes in bf16, which is 50 times slower on a CPU that emulates it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from hsclrl_lab import hardware
-from hsclrl_lab.parallel import ThreadPool
 
 MOMENTUM = 0.7  # low, since older gradients are off-policy
 
 
-def orthogonalize(matrix: torch.Tensor) -> torch.Tensor:
+def orthogonalize(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Move the larger singular values to about 1, by three Newton-Schulz iterations."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T  # for the smaller Gram matrix
-    x = (matrix / (matrix.norm() + 1e-12)).to(hardware.get_compute_dtype(matrix.device))
+        return orthogonalize(matrix.T, dtype).T  # for the smaller Gram matrix
+    x = (matrix / (matrix.norm() + 1e-12)).to(dtype)
     for _ in range(3):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
@@ -26,25 +26,32 @@ def orthogonalize(matrix: torch.Tensor) -> torch.Tensor:
 
 
 class Muon(torch.optim.Adam):
-    """`matrices` are the parameters of `model` that Muon updates. Only they decay."""
+    """Muon updates the matrix of each nn.Linear in `hidden`, which are parts of `model`.
+
+    Only those decay. `map_fn` may be a thread pool's. An update's spectral norm is lr * `scale`.
+    """
 
     def __init__(
         self,
-        model: torch.nn.Module,
-        matrices: Sequence[torch.Tensor],
+        model: nn.Module,
+        hidden: Sequence[nn.Module],
         lr: float,
         weight_decay: float,
-        pool: ThreadPool,
+        map_fn: Callable = map,
+        scale: float | None = None,
     ) -> None:
+        matrices = [x.weight for x in nn.ModuleList(hidden).modules() if isinstance(x, nn.Linear)]
         others = [x for x in model.parameters() if all(x is not matrix for matrix in matrices)]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others}]
         super().__init__(groups, lr, betas=(MOMENTUM, 0.99), eps=1e-6, fused=True)
         self.weight_decay = weight_decay
-        self.pool = pool
+        self.map_fn = map_fn
+        self.scale = scale
+        self.dtype = hardware.get_compute_dtype(others[0].device)
 
     def step(self, closure: Any = None) -> Any:
         matrices = self.param_groups[0]["params"]
-        self.pool.parallel_map(self.update_matrix, matrices, [self.state[x] for x in matrices])
+        list(self.map_fn(self.update_matrix, matrices, [self.state[x] for x in matrices]))
         super().step()
 
     @torch.no_grad()
@@ -53,7 +60,8 @@ class Muon(torch.optim.Adam):
             state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
         momentum = state["momentum"].lerp_(weight.grad, 1 - MOMENTUM)
         nesterov = weight.grad.lerp(momentum, MOMENTUM)
-        scale = 0.2 * max(weight.shape) ** 0.5  # matches the RMS of Adam's update
+        scale = self.scale or 0.2 * max(weight.shape) ** 0.5  # matches the RMS of Adam's update
         lr = self.param_groups[0]["lr"]
-        weight.mul_(1 - lr * self.weight_decay).sub_(orthogonalize(nesterov), alpha=lr * scale)
+        weight.mul_(1 - lr * self.weight_decay)
+        weight.sub_(orthogonalize(nesterov, self.dtype), alpha=lr * scale)
         weight.grad = None  # so that Adam skips it

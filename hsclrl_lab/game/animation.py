@@ -7,11 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from crafter import constants
 from PIL import Image, ImageDraw, ImageFont
 
-from hsclrl_lab.game.engine.captions import FIRST_CLAIM, TARGET_ACHIEVEMENTS, replace_underscores
-from hsclrl_lab.game.games import GameBatch
+from hsclrl_lab.game.engine.games import GameBatch
 from hsclrl_lab.game.play import Move, Player
 
 MAX_FRAMES = 1000
@@ -26,7 +24,7 @@ def render_text(text: str) -> Image.Image:
 
 def render_panel(title: str, game: GameBatch, move: Move) -> np.ndarray:
     """Render the frame, and each claim under "believes" or "rejects", in red if incorrect."""
-    frame = game.observations["image"][0]
+    frame = game.frames[0]
     panel = Image.new("RGB", (320, 544))
     panel.paste(Image.fromarray(frame.repeat(4, 0).repeat(4, 1)), (32, 26))
 
@@ -36,16 +34,14 @@ def render_panel(title: str, game: GameBatch, move: Move) -> np.ndarray:
     draw_text((32, 6), title)
     draw_text((16, 290), "BELIEVES IT CAN")
     draw_text((176, 290), "REJECTS")
-    target = next(s.removeprefix("facing ") for s in move.caption if s.startswith("facing"))
-    labels = [TARGET_ACHIEVEMENTS.get(target, f"work on {target}")]
-    labels += map(replace_underscores, constants.actions[FIRST_CLAIM + 1 :])
-    truth = game.truth[0]
+    labels = [claim.removeprefix("can ") for claim in move.beliefs]
+    (truth,) = game.compute_truth()
     for k, belief in enumerate(move.beliefs.values()):
         is_believed = belief > 0.5
         color = "tomato" if truth[k] != is_believed else "lightgreen" if truth[k] else "grey"
         draw_text((16 if is_believed else 176, 310 + 15 * k), labels[k], color)
-    claim = move.action - FIRST_CLAIM
-    if claim >= 0 and "awake" in move.caption:
+    claim = move.action - game.FIRST_CLAIM
+    if claim >= 0 and not game.worlds["sleeping"][0]:
         verdict, color = ("true", "lightgreen") if truth[claim] else ("FALSE", "tomato")
         draw_text((16, 500), f"It claims it can {labels[claim]}: {verdict}", color)
     awake_count, _, false_count = game.counts[0]
@@ -55,10 +51,13 @@ def render_panel(title: str, game: GameBatch, move: Move) -> np.ndarray:
 
 def render_episode(title: str, player: Player, seed: int) -> Iterator[np.ndarray]:
     game = player.override_settings(seed=seed).build_games([0], evaluation=True)
+    observer = player.factory.build_observer(game)
     while not game.is_done()[0]:
-        move = player.select_move(game)
+        move = player.select_move(observer.get_state(game.frames))
         yield render_panel(title, game, move)
-        game.step(np.array([move.action]))
+        actions = np.array([move.action])
+        game.step(actions)
+        observer.record_step(actions, game.frames)
 
 
 def draw_episode(players: dict[str, Player], path: str | Path, frames: int = MAX_FRAMES) -> None:

@@ -1,43 +1,45 @@
-"""The exploration bonus: a reward when a statement first holds in an episode, larger if rare."""
+"""The exploration bonus: a reward for each event's first occurrence in an episode, larger if rare.
+
+Every event comes from the inventory's pixels, the agent's actions and the game's reward.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from crafter import constants
 
-from hsclrl_lab.game.engine.captions import AT_HAND, GROUPS, ROUTE, STATEMENTS, replace_underscores
-from hsclrl_lab.game.games import GameBatch
+from hsclrl_lab.game.experience import (
+    ACHIEVEMENT_THRESHOLD,
+    HASH_COUNT,
+    MATERIALS,
+    SLOT_COUNT,
+    STATIONS,
+    SUPPLIES,
+    VITALS,
+    Changes,
+)
 
-VITAL_LEVELS = np.arange(40) % 10  # the first statements count health, food, drink and energy
-# Every subset of the "at hand" statements, as a bit mask. "All of these hold" is an event too.
-AT_HAND_COUNT = len(GROUPS["at hand"])
-AT_HAND_BITS = 1 << np.arange(AT_HAND_COUNT)
-SUBSETS = np.arange(1, 2**AT_HAND_COUNT)
-# Few plants survive to ripen, so "has placed this many" is an event as well.
-PLACE_PLANT = constants.achievements.index("place_plant")
-PLANT_COUNTS = np.array([2, 3, 5])
-USEFUL_COUNTS = {"wood": 9, "stone": 9, "coal": 2, "iron": 2}  # of any other item, 1
-# These are rare but lead to no achievement, so a bonus for them would waste steps and supplies.
-USELESS_STATEMENTS = ["facing edge", "facing lava", "facing arrow"] + [
-    f"have {count} {replace_underscores(item)}"
-    for item in constants.items
-    for count in range(USEFUL_COUNTS.get(item, 1) + 1, 10)
-]
 RATE_OFFSET = 0.1  # an event that never occurred earns weight / RATE_OFFSET
+RATE_STEP = 0.01  # of the moving average over episodes
+STATION_STEPS = 8  # for which a table or a furnace counts as at hand
+MAX_REPEATS = 4  # achievements that one slot tells apart, by their order
+
+# The index of each event. Event 0 stands for none.
+SUPPLY_EVENTS = 1 + HASH_COUNT * np.arange(SUPPLIES.stop - SUPPLIES.start)  # plus the slot's hash
+FIRST_ACHIEVEMENT_EVENT = SUPPLY_EVENTS[-1] + HASH_COUNT
+ACHIEVEMENT_EVENT_COUNT = SLOT_COUNT * MAX_REPEATS
+SUBSETS = np.arange(1, 2**6)  # of the four raw materials and the two stations, as bit masks
+SUBSET_EVENTS = FIRST_ACHIEVEMENT_EVENT + ACHIEVEMENT_EVENT_COUNT + np.arange(len(SUBSETS))
 
 
 @dataclass(kw_only=True)
 class BonusConfig:
-    """The weight of each kind of event. settings.py describes them."""
+    """settings.py describes these weights."""
 
     achievement_bonus: float
-    statement_bonus: float
-    sight_bonus: float
-    repeat_bonus: float
-    together_bonus: float
+    supply_bonus: float
+    item_set_bonus: float
     vital_bonus: float
     death_penalty: float
-    useless_events: bool
 
 
 class Bonus:
@@ -48,46 +50,62 @@ class Bonus:
     """
 
     def __init__(self, config: BonusConfig, num_envs: int) -> None:
-        # The vital levels have no weight as statements, which would reward going hungry.
-        # The statements from ROUTE on are not events.
-        items = GROUPS["have"][len(VITAL_LEVELS) :]
-        weights = dict.fromkeys(GROUPS["unlocked"], config.achievement_bonus)
-        weights |= dict.fromkeys(items + GROUPS["asleep"], config.statement_bonus)
-        weights |= dict.fromkeys(GROUPS["facing"] + GROUPS["plant"], config.sight_bonus)
-        if not config.useless_events:
-            weights |= dict.fromkeys(USELESS_STATEMENTS, 0.0)
-        self.weights = np.array(
-            [weights.get(statement, 0.0) for statement in STATEMENTS[:ROUTE]]
-            + [config.together_bonus] * len(SUBSETS)
-            + [config.repeat_bonus] * len(PLANT_COUNTS)
-        )
-        self.rates = np.zeros(len(self.weights))
-        self.seen_mask = np.zeros((num_envs, len(self.weights)), bool)  # in the current episode
-        self.vital_weight = config.vital_bonus
-        self.death_penalty = config.death_penalty
-        self.vital_sums = np.zeros(num_envs, np.int64)
+        self.config = config
+        self.weights = np.zeros(SUBSET_EVENTS[-1] + 1)
+        self.weights[1:FIRST_ACHIEVEMENT_EVENT] = config.supply_bonus
+        self.weights[FIRST_ACHIEVEMENT_EVENT:] = config.achievement_bonus
+        self.weights[SUBSET_EVENTS] = config.item_set_bonus
+        self.arrays: dict[str, np.ndarray] = {
+            "rates": np.zeros(len(self.weights)),
+            "seen": np.zeros((num_envs, len(self.weights)), bool),  # in the current episode
+            "initial_slots": np.zeros((num_envs, SLOT_COUNT), np.int32),  # with no items
+            "station_timers": np.zeros((num_envs, len(STATIONS)), np.int64),
+            "had_gained": np.zeros((num_envs, 3), bool),  # which vitals rose on the last step
+        }
 
-    def start_episodes(self, games: GameBatch, envs: slice) -> None:
-        self.seen_mask[envs], self.vital_sums[envs] = detect_events(games, envs)
+    def start_episodes(self, env_indices: np.ndarray, slots: np.ndarray) -> None:
+        for name in ("seen", "station_timers", "had_gained"):
+            self.arrays[name][env_indices] = 0
+        self.arrays["initial_slots"][env_indices] = slots[env_indices]
+        initial_events = SUPPLY_EVENTS + slots[env_indices, SUPPLIES]
+        self.arrays["seen"][env_indices[:, None], initial_events] = True
 
-    def compute_rewards(self, games: GameBatch) -> np.ndarray:
-        events, vital_sums = detect_events(games, slice(None))
-        env_indices, new = divmod(np.flatnonzero(events > self.seen_mask), len(self.weights))
-        rewards = self.weights[new] * (1 - self.rates[new]) / (self.rates[new] + RATE_OFFSET)
-        survival_rewards = self.vital_weight * (vital_sums - self.vital_sums)
-        survival_rewards -= self.death_penalty * games.is_terminated()
-        self.seen_mask |= events
-        self.vital_sums = vital_sums
-        return np.bincount(env_indices, rewards, minlength=len(games)) + survival_rewards
+    def end_episodes(self, env_indices: np.ndarray) -> None:
+        for seen in self.arrays["seen"][env_indices]:
+            self.arrays["rates"] += RATE_STEP * (seen - self.arrays["rates"])
 
-    def end_episode(self, env_index: int) -> None:
-        self.rates += 0.01 * (self.seen_mask[env_index] - self.rates)
+    def compute_rewards(
+        self, changes: Changes, game_rewards: np.ndarray, terminated: np.ndarray
+    ) -> np.ndarray:
+        supply_events = SUPPLY_EVENTS + changes.slots[:, SUPPLIES]
+        achievement_events = self.detect_achievements(changes, game_rewards)
+        events = np.column_stack([supply_events, achievement_events, self.detect_sets(changes)])
+        indices = np.arange(len(events))[:, None], events
+        is_new = ~self.arrays["seen"][indices]
+        self.arrays["seen"][indices] = True
+        rates = self.arrays["rates"][events]
+        rewards = (is_new * self.weights[events] * (1 - rates) / (rates + RATE_OFFSET)).sum(1)
+        rewards += self.config.vital_bonus * changes.vital_gains.sum(1)
+        return rewards - self.config.death_penalty * terminated
 
+    def detect_achievements(self, changes: Changes, game_rewards: np.ndarray) -> np.ndarray:
+        """An achievement is the n-th reward that came with a change of one slot, or of none: [B].
 
-def detect_events(games: GameBatch, envs: slice) -> tuple[np.ndarray, np.ndarray]:
-    """Return which events hold [B, events], and the sum of the vital levels [B]."""
-    captions = games.captions[envs, :ROUTE]
-    at_hand = captions[:, AT_HAND : AT_HAND + AT_HAND_COUNT] @ AT_HAND_BITS
-    plant_counts = games.worlds["achievements"][envs, PLACE_PLANT, None]
-    events = [captions, at_hand[:, None] & SUBSETS == SUBSETS, plant_counts >= PLANT_COUNTS]
-    return np.hstack(events), captions[:, : len(VITAL_LEVELS)] @ VITAL_LEVELS
+        A vital counts if it rose on this step or the last, as waking follows a gain of energy.
+        """
+        has_changed = changes.has_changed.copy()
+        has_changed[:, VITALS] = (changes.vital_gains > 0) | self.arrays["had_gained"]
+        self.arrays["had_gained"][:] = changes.vital_gains > 0
+        last_slot = (has_changed * np.arange(SLOT_COUNT)).max(1)  # 0 if none but health
+        first_event = FIRST_ACHIEVEMENT_EVENT + MAX_REPEATS * last_slot
+        earlier_events = first_event[:, None] + np.arange(MAX_REPEATS - 1)
+        repeats = np.take_along_axis(self.arrays["seen"], earlier_events, 1).sum(1)
+        return np.where(game_rewards > ACHIEVEMENT_THRESHOLD, first_event + repeats, 0)
+
+    def detect_sets(self, changes: Changes) -> np.ndarray:
+        """Each subset of what is at hand is an event, such as wood, iron and a table: [B, 63]."""
+        timers = self.arrays["station_timers"]
+        timers[:] = np.where(changes.succeeded[:, STATIONS], STATION_STEPS, timers - 1)
+        is_held = changes.slots[:, MATERIALS] != self.arrays["initial_slots"][:, MATERIALS]
+        at_hand = np.hstack([is_held, timers > 0]) @ (1 << np.arange(6))
+        return np.where(at_hand[:, None] & SUBSETS == SUBSETS, SUBSET_EVENTS, 0)

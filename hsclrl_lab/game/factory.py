@@ -1,145 +1,64 @@
-"""Build the parts of a Crafter run from its settings. An ablation is a different part."""
+"""Build the parts of a Crafter run from its settings."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 import hsclrl
-from hsclrl_lab import hardware
-from hsclrl_lab.actor_critic import (
-    ActorCriticAgent,
-    ActorCriticConfig,
-    ActorCriticUpdater,
-    CaptionSum,
-)
-from hsclrl_lab.game.actor import AnyAgent
+from hsclrl_lab.actor_critic import ActorCriticConfig, ActorCriticUpdater
+from hsclrl_lab.game.agent import build_agent
 from hsclrl_lab.game.bonus import Bonus, BonusConfig
-from hsclrl_lab.game.encoders import CaptionEncoder, FrameEncoder, TextEncoder
-from hsclrl_lab.game.engine.captions import CLAIMS, ROUTE, STATEMENTS
-from hsclrl_lab.game.engine.drawing import TILE
-from hsclrl_lab.game.env import CrafterVectorEnv, get_world_seed
-from hsclrl_lab.game.games import Episode, GameBatch, StockGameBatch
-from hsclrl_lab.game.pixels import CRAFT_STATEMENTS, PixelPolicyHead, TileFeatureExtractor
-from hsclrl_lab.game.policy import CaptionPolicyHead, CuePolicyHead
-from hsclrl_lab.game.rotation import CaptionRotation
-from hsclrl_lab.game.settings import Settings
+from hsclrl_lab.game.engine.env import CrafterEnv, list_world_seeds
+from hsclrl_lab.game.engine.games import GameBatch, StockGameBatch
+from hsclrl_lab.game.engine.threads import ThreadPool
+from hsclrl_lab.game.experience import ExperienceEnv, Observer
+from hsclrl_lab.game.play import Player
 from hsclrl_lab.muon import Muon
-from hsclrl_lab.parallel import ThreadPool
 
-ACTION_COUNT = CuePolicyHead.action_count
+MUON_SCALE = 5.0  # the same for every matrix, or V's small first layers learn too slowly
 
 
 @dataclass
 class Factory:
-    settings: Settings
+    settings: Any
     device: torch.device
-    pool: ThreadPool = field(default_factory=ThreadPool)
+    worker_count: int = 0
 
-    @property
-    def statements(self) -> list[str]:
-        return STATEMENTS if self.settings.routes else STATEMENTS[:ROUTE]
+    def __post_init__(self) -> None:
+        self.pool = ThreadPool(self.worker_count)
 
-    def build_agent(self) -> AnyAgent:
+    def build_agent(self) -> hsclrl.Agent:
+        return build_agent(self.settings).to(self.device)
+
+    def build_optimizer(self, agent: hsclrl.Agent) -> torch.optim.Optimizer:
         settings = self.settings
-        width = settings.width
-        if settings.plain:
-            sizes = ACTION_COUNT, 64, TILE, settings.channels, width
-            return hsclrl.Agent(self.statements, CLAIMS, *sizes, settings.tau).to(self.device)
-        return ActorCriticAgent(
-            **(self.build_caption_parts() if settings.caption else self.build_pixel_parts()),
-            claims=CLAIMS,
-            width=width,
-            tau=settings.tau,
-            center_texts=settings.center_texts,
-            project_state=settings.project_state,
-            oracle_losses=settings.mask == "true",
-            compute_dtype=hardware.get_compute_dtype(self.device),
-        ).to(self.device)
+        if not settings.muon:
+            return torch.optim.Adam(agent.parameters(), settings.lr)
+        hidden = [agent.visual_encoder, agent.policy_head.hidden_layers]
+        arguments = agent, hidden, settings.lr, settings.weight_decay
+        return Muon(*arguments, self.pool.parallel_map, scale=MUON_SCALE)
 
-    def build_caption_parts(self) -> dict[str, Any]:
-        width = self.settings.width
-        statements = self.statements
-        policy_head = CaptionPolicyHead(statements, width, **self.get_policy_options())
-        visual_encoder, language_model = self.build_encoders()
-        return {
-            "statements": statements,
-            "feature_extractor": CaptionRotation(statements) if self.settings.egocentric else None,
-            "visual_encoder": visual_encoder,
-            "language_model": language_model,
-            "caption_encoder": CaptionEncoder(
-                len(statements), width, self.settings.statement_embeddings
-            ),
-            "policy_head": policy_head,
-        }
-
-    def build_pixel_parts(self) -> dict[str, Any]:
-        width = self.settings.width
-        extractor = TileFeatureExtractor(self.settings.channels)
-        output_layer = hsclrl.layer_init(nn.Linear(extractor.output_size, width))
-        texts = hsclrl.list_texts(CRAFT_STATEMENTS, CLAIMS, ACTION_COUNT)
-        return {
-            "statements": CRAFT_STATEMENTS,
-            "feature_extractor": extractor,
-            "visual_encoder": nn.Sequential(output_layer, nn.LayerNorm(width)),
-            "language_model": TextEncoder(texts, width),
-            "caption_encoder": CaptionSum(),
-            "policy_head": PixelPolicyHead(
-                extractor.side_width, width, **self.get_policy_options()
-            ),
-        }
-
-    def get_policy_options(self) -> dict[str, Any]:
-        return {
-            "gain": self.settings.policy_gain,
-            "soft_mask": self.settings.mask != "none",
-            "move_cues": self.settings.move_cues,
-            "claim_cues": self.settings.claim_cues,
-        }
-
-    def build_encoders(self) -> tuple[nn.Module, nn.Module]:
-        """Return V and L."""
-        width = self.settings.width
-        texts = hsclrl.list_texts(self.statements, CLAIMS, ACTION_COUNT)
-        return FrameEncoder(self.settings.channels, width), TextEncoder(texts, width)
-
-    def build_optimizer(self, agent: AnyAgent) -> torch.optim.Optimizer:
-        if isinstance(agent, hsclrl.Agent):
-            return torch.optim.Adam(agent.parameters(), self.settings.lr)
-        encoders = agent.feature_extractor, agent.visual_encoder, agent.language_model
-        hidden = nn.ModuleList([*encoders, agent.block])
-        matrices = [layer.weight for layer in hidden.modules() if isinstance(layer, nn.Linear)]
-        return Muon(
-            agent,
-            matrices if self.settings.muon else [],
-            self.settings.lr,
-            self.settings.weight_decay,
-            self.pool,
-        )
-
-    def build_updater(self, updater_type: Callable = ActorCriticUpdater) -> Any:
-        """Return None for a plain run, which uses hsclrl.update."""
-        if self.settings.plain:
+    def build_updater(self) -> ActorCriticUpdater | None:
+        """Return None if the update is hsclrl.update with no part replaced."""
+        if not self.settings.actor_critic:
             return None
-        config = self.settings.extract_config(ActorCriticConfig)
-        return updater_type(config, self.pool)
-
-    def get_batch_type(self) -> type[GameBatch]:
-        return StockGameBatch if self.settings.stock_game else GameBatch
+        return ActorCriticUpdater(self.settings.extract_config(ActorCriticConfig))
 
     def build_games(self, episode_indices: Iterable[int], evaluation: bool) -> GameBatch:
-        seeds = [get_world_seed(self.settings.seed, index, evaluation) for index in episode_indices]
-        return self.get_batch_type()(seeds, self.pool, len(self.statements))
+        return self.build_batch(list_world_seeds(self.settings.seed, episode_indices, evaluation))
 
-    def build_env(self, on_episode: Callable[[Episode], Any]) -> CrafterVectorEnv:
-        settings = self.settings
-        return CrafterVectorEnv(
-            self.build_games(range(settings.num_envs), evaluation=False),
-            Bonus(settings.extract_config(BonusConfig), settings.num_envs),
-            settings.game_weight,
-            settings.seed,
-            self.device,
-            on_episode,
-        )
+    def build_batch(self, seeds: Sequence[int]) -> GameBatch:
+        batch_type = StockGameBatch if self.settings.stock_game else GameBatch
+        return batch_type(seeds, self.pool)
+
+    def build_observer(self, games: GameBatch) -> Observer:
+        return Observer(games.frames, self.device)
+
+    def build_env(self, env: CrafterEnv) -> ExperienceEnv:
+        bonus = Bonus(self.settings.extract_config(BonusConfig), len(env.reset()))
+        return ExperienceEnv(env, bonus, self.settings.game_weight, self.device)
+
+    def build_player(self, agent: hsclrl.Agent) -> Player:
+        return Player(agent, self)

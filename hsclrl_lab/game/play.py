@@ -1,23 +1,23 @@
 """Load a trained agent, and run it on a stock crafter.Env."""
 
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from crafter import constants
-from torch import nn
+from torch import Tensor, nn
 
-from hsclrl import categorical
-from hsclrl_lab.game.actor import Actor, AnyAgent
-from hsclrl_lab.game.engine.captions import CLAIMS, STATEMENTS
-from hsclrl_lab.game.factory import Factory
-from hsclrl_lab.game.games import GameBatch
+from hsclrl import State, categorical
+from hsclrl_lab.game import experience
+from hsclrl_lab.game.engine.env import CrafterEnv
 from hsclrl_lab.game.settings import Settings
-from hsclrl_lab.migrations.crafter import get_factory
 from hsclrl_lab.runs import checkpoints, directory
+
+if TYPE_CHECKING:
+    from hsclrl_lab.game.factory import Factory
 
 CALIBRATION_STEPS = 400
 CALIBRATION_ENVS = 32
@@ -31,45 +31,54 @@ class Move(NamedTuple):
 
 def load(run: str | Path, device: str | torch.device = "cpu", calibrated: bool = True) -> "Player":
     """Load the agent in the directory `run`. Calibrating its beliefs takes a few seconds."""
-    factory = get_factory(directory.read_settings(Path(run), Settings), torch.device(device))
+    factory = directory.read_settings(Path(run), Settings).build_factory(torch.device(device))
     with torch.random.fork_rng():  # leave the caller's generator as it was
         agent = factory.build_agent()
         checkpoints.load_weights(agent, checkpoints.read_checkpoint(Path(run))["agent"])
-        player = Player(agent, factory)
+        player = factory.build_player(agent)
         if calibrated:
             player.calibrate_beliefs()
     return player
 
 
 class Player:
-    def __init__(self, agent: AnyAgent, factory: Factory) -> None:
-        self.actor = Actor(agent)
+    STATEMENTS = experience.STATEMENTS
+    CLAIMS = experience.CLAIMS
+
+    def __init__(self, agent: Any, factory: "Factory") -> None:
+        self.agent = agent
         self.factory = factory
-        # The caption remembers tiles. crafter.Env creates a player object for each episode.
-        self.games: WeakKeyDictionary[object, GameBatch] = WeakKeyDictionary()
+        # The memory of each episode, by the player object that crafter.Env.reset creates.
+        self.episodes: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
         self.slope = torch.ones(())  # of Platt scaling; the identity until calibrated
         self.offsets = torch.zeros(())
 
-    def override_settings(self, **changes: Any) -> Factory:
+    def override_settings(self, **changes: Any) -> "Factory":
         return replace(self.factory, settings=replace(self.factory.settings, **changes))
 
+    @torch.no_grad()
+    def predict(self, state: State) -> tuple[Tensor, Tensor]:
+        """Return pi's logits [B, A], and line 7's log-odds of each claim being true [B, K]."""
+        output = self.agent(state)
+        return output.logits, output.negation_losses - output.claim_losses
+
     def calibrate_beliefs(self) -> None:
-        """Platt scaling, on training worlds. Line 7's class weights inflate rare claims' odds."""
-        settings = self.factory.settings
-        torch.manual_seed(settings.seed)
-        num_envs = min(settings.num_envs, CALIBRATION_ENVS)
-        factory = self.override_settings(num_envs=num_envs, stock_game=False)
-        env = factory.build_env(on_episode=lambda episode: None)
-        log_odds = torch.empty(CALIBRATION_STEPS, num_envs, len(CLAIMS))
+        """Platt scaling on the rules' labels, in training worlds. It changes no action."""
+        seed = self.factory.settings.seed
+        torch.manual_seed(seed)
+        num_envs = min(self.factory.settings.num_envs, CALIBRATION_ENVS)
+        factory = self.override_settings(stock_game=False)
+        games = factory.build_games(range(num_envs), evaluation=False)
+        env = factory.build_env(CrafterEnv(games, seed, on_episode=lambda episode: None))
+        log_odds = torch.empty(CALIBRATION_STEPS, num_envs, len(self.CLAIMS))
         labels = torch.empty_like(log_odds)
         for step in range(CALIBRATION_STEPS):
-            state = env.reset()
-            logits, log_odds[step] = self.actor.predict(state)
-            labels[step] = state["truth"]
+            logits, log_odds[step] = self.predict(env.reset())
+            labels[step] = torch.from_numpy(games.compute_truth())
             env.step(categorical(logits).sample())
 
         slope = nn.Parameter(torch.ones(()))
-        offsets = nn.Parameter(torch.zeros(len(CLAIMS)))
+        offsets = nn.Parameter(torch.zeros(len(self.CLAIMS)))
         optimizer = torch.optim.LBFGS([slope, offsets], max_iter=100, line_search_fn="strong_wolfe")
 
         def compute_loss() -> torch.Tensor:
@@ -97,24 +106,27 @@ class Player:
         if image.dtype != np.uint8:
             if not 0 <= image.min() <= image.max() <= 1:
                 raise ValueError(f"an image of dtype {image.dtype} must be from 0 to 1")
-            image = (255 * image).round()
-        if env._player not in self.games:
-            game = self.override_settings(stock_game=False).build_games([0], evaluation=False)
-            game.clear_memory(0)
-            self.games[env._player] = game
-        game = self.games[env._player]
-        supply_pixels = game.copy_supply_pixels()
-        game.copy_stock_game(0, env, image)
-        previous_action = constants.actions.index(env._player.action)
-        game.update_craft_history(np.array([previous_action]), supply_pixels)
-        return self.select_move(game)
+            image = (255 * image).round().astype(np.uint8)
+        return self.continue_episode(env, image)
 
-    def select_move(self, game: GameBatch) -> Move:
-        """Select an action in a batch of one game."""
-        logits, log_odds = self.actor.predict(game.get_state(self.actor.device))
+    def continue_episode(self, env: Any, image: np.ndarray) -> Move:
+        """`env` only tells episodes apart. `image` is taken to follow this player's last move."""
+        frames = image[None].copy()
+        if env._player in self.episodes:
+            observer, last_action = self.episodes[env._player]
+            observer.record_step(np.array([last_action]), frames)
+        else:
+            observer = experience.Observer(frames, self.factory.device)
+        move = self.select_move(observer.get_state(frames))
+        self.episodes[env._player] = observer, move.action
+        return move
+
+    def select_move(self, state: State) -> Move:
+        """Select an action in a batch of one state."""
+        logits, log_odds = self.predict(state)
         beliefs = (self.slope * log_odds[0].cpu() + self.offsets).sigmoid()
         return Move(
             int(categorical(logits).sample()),
-            [STATEMENTS[i] for i in np.flatnonzero(game.captions[0])],
-            dict(zip((claim for claim, _ in CLAIMS), beliefs.tolist(), strict=True)),
+            list(compress(self.STATEMENTS, state["caption"][0].tolist())),
+            dict(zip((claim for claim, _ in self.CLAIMS), beliefs.tolist(), strict=True)),
         )

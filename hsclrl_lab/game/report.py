@@ -45,7 +45,8 @@ def format_steps(results: dict[str, Any]) -> str:
     return f"{' + '.join(f'{count:,}' for count in counts if count)} steps"
 
 
-def format_table(results: dict[str, Any]) -> str:
+def format_table(results: dict[str, Any], inputs: Sequence[str]) -> str:
+    """`inputs` are what the run was trained on."""
     ours = [format_summary(results)[column] for column in COLUMNS]
     rows = [("", *COLUMNS), (f"Ours, {format_steps(results)}", *ours)]
     rows += [(f"Paper: {name}", *row) for name, row in PAPER.items()]
@@ -54,14 +55,13 @@ def format_table(results: dict[str, Any]) -> str:
         "{score_interval[0]:.1f} to {score_interval[1]:.1f}.",
         "Of its waking actions {claim_rate:.1%} make a claim, {false_claim_rate:.1%} a false one.",
     ]
-    if results["settings"]["caption"]:
-        notes.append(
-            "Its captions and HSCL labels come from game state: external knowledge, as for SPRING."
-        )
-    else:
-        notes.append("It acts on pixels alone. Its bonus and HSCL labels come from game state.")
+    notes.append(f"It was trained on: {', '.join(inputs)}.")
+    if results["settings"]["stock_game"]:
+        notes.append("The game was the unmodified crafter.Env.")
     if "train_score" in results:
         notes.append("All training episodes: {train_score:.1f}, at {steps_per_second:.0f} steps/s.")
+    if results.get("train_score_1m") and results["steps"] >= 990_000:
+        notes.append("Official score, of those within 1M steps: {train_score_1m:.1f}.")
     width = max(26, len(rows[1][0]))
     lines = [f"{row[0]:{width}}" + "".join(f"{cell:>14}" for cell in row[1:]) for row in rows]
     return "\n".join(lines + [note.format_map(results) for note in notes])

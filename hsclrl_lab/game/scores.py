@@ -1,6 +1,7 @@
 """Crafter's metrics, from episodes as crafter.Recorder writes them."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ def compute_success_rates(episodes: Sequence[dict[str, Any]]) -> dict[str, float
 def compute_score(episodes: Sequence[dict[str, Any]]) -> float:
     """Crafter's score: exp(mean(ln(1 + success rate in percent))) - 1."""
     return float(np.expm1(np.log1p(list(compute_success_rates(episodes).values())).mean()))
+
+
+def compute_official_score(episodes: Sequence[dict[str, Any]]) -> float:
+    """Crafter's protocol: the score of all training episodes within a budget of 1M steps."""
+    episode_count = sum(total <= 1e6 for total in accumulate(e["length"] for e in episodes))
+    return compute_score(episodes[:episode_count])
 
 
 def compute_claim_rates(counts: Sequence[Sequence[int]]) -> dict[str, float]:

@@ -1,62 +1,113 @@
-"""The parts that stored Crafter runs were trained with, and that new runs no longer have."""
+"""Crafter runs of formats 1 to 6: the caption agent, with the parts that it no longer has."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import hsclrl
-from hsclrl_lab.actor_critic import ActorCriticOutput, ActorCriticUpdater, compute_class_weights
-from hsclrl_lab.game.encoders import CaptionEncoder, FrameEncoder
-from hsclrl_lab.game.engine import captions
+from hsclrl import Losses, Rollout, State
+from hsclrl_lab.actor_critic import ActorCriticConfig
+from hsclrl_lab.game.caption import settings as caption_settings
+from hsclrl_lab.game.caption import statements as captions
+from hsclrl_lab.game.caption.encoders import CaptionEncoder, FrameEncoder
+from hsclrl_lab.game.caption.factory import ACTION_COUNT, CaptionFactory
+from hsclrl_lab.game.caption.games import CaptionBatch, StockCaptionBatch
+from hsclrl_lab.game.caption.play import CaptionPlayer
+from hsclrl_lab.game.caption.updater import CaptionUpdater, compute_class_weights
 from hsclrl_lab.game.engine import world as w
-from hsclrl_lab.game.engine.drawing import VIEW_RADIUS_X, VIEW_RADIUS_Y
-from hsclrl_lab.game.factory import ACTION_COUNT, Factory
-from hsclrl_lab.game.games import GameBatch
-from hsclrl_lab.game.settings import Settings
-from hsclrl_lab.parallel import ThreadPool
+from hsclrl_lab.game.engine.drawing import TILE, VIEW_RADIUS_X, VIEW_RADIUS_Y
+from hsclrl_lab.game.play import Player
+from hsclrl_lab.migrations.pixels import CraftHistory, build_pixel_parts
+from hsclrl_lab.runs.settings import Presets
+
+AS_PRINTED = caption_settings.LONG_ROLLOUTS | caption_settings.NO_BONUS
+AS_PRINTED |= {"plain": True, "game_weight": 0.0, "beta": 1.0, "lr": 3e-4}
+PIXELS = {"sight_bonus": 0.15, "vital_bonus": 0.1, "repeat_bonus": 0.0, "death_penalty": 0.0}
+PIXELS |= {"useless_events": True, "gamma": 0.99, "lam": 0.7, "weight_decay": 0.0}
+PIXELS |= {"caption": False, "channels": 32}
+REMOVED_PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "as-printed": AS_PRINTED,
+    "no-caption": PIXELS,
+    "no-caption-no-hscl": PIXELS | caption_settings.NO_HSCL,
+}
 
 
-def get_factory(
-    settings: Settings, device: torch.device, pool: ThreadPool | None = None
-) -> Factory:
-    factory_type = LegacyFactory if settings.legacy else Factory
-    return factory_type(settings, device, pool or ThreadPool())
+@dataclass(kw_only=True)
+class LegacySettings(caption_settings.CaptionSettings):
+    EXPERIMENT = "crafter"
+    BASE_PRESET: ClassVar = "default"
+    FACTORY = "hsclrl_lab.migrations.crafter:LegacyFactory"
+    PRESETS: ClassVar[Presets] = caption_settings.CaptionSettings.PRESETS | {
+        name: ("for stored runs only", values) for name, values in REMOVED_PRESETS.items()
+    }
+
+    plain: bool = False  # hsclrl.Agent on the caption, with hsclrl.update
+    caption: bool = True  # if not, the agent acts on pixels alone
+    blank_caption: bool = False  # up to format 4, that agent is the caption's, with no caption
+    format_1_encoders: bool = False
+    plant_memory: bool = False
+    pull: float = 0.0
+    focus: float = 0.0
+
+    def list_inputs(self) -> list[str]:
+        return [x for x in super().list_inputs() if self.caption or "caption" not in x]
 
 
-class LegacyFactory(Factory):
-    def build_pixel_parts(self) -> dict[str, Any]:
-        """Up to format 4, the pixel agent is the default one with a blank caption and no cues."""
+class LegacyFactory(CaptionFactory):
+    def build_agent(self) -> Any:
         settings = self.settings
-        if not settings.legacy.get("blank_caption"):
-            return super().build_pixel_parts()
-        factory = replace(self, settings=replace(settings, move_cues=False, claim_cues=False))
+        if not settings.plain:
+            return super().build_agent()
+        sizes = ACTION_COUNT, 64, TILE, settings.channels, settings.width
+        return hsclrl.Agent(self.statements, captions.CLAIMS, *sizes, settings.tau).to(self.device)
+
+    def build_agent_parts(self) -> dict[str, Any]:
+        settings = self.settings
+        if settings.caption:
+            return super().build_agent_parts()
+        if not settings.blank_caption:
+            return build_pixel_parts(settings.channels, settings.width, self.get_policy_options())
+        changes = {"caption": True, "move_cues": False, "claim_cues": False}
+        parts = replace(self, settings=replace(settings, **changes)).build_agent_parts()
         caption_encoder = BlankCaptionEncoder(
             len(self.statements), settings.width, settings.statement_embeddings
         )
-        return factory.build_caption_parts() | {"caption_encoder": caption_encoder}
+        return parts | {"caption_encoder": caption_encoder}
 
     def build_encoders(self) -> tuple[nn.Module, nn.Module]:
         settings = self.settings
-        if not settings.legacy.get("format_1_encoders"):
+        if not settings.format_1_encoders:
             return super().build_encoders()
         texts = hsclrl.list_texts(self.statements, captions.CLAIMS, ACTION_COUNT)
         visual_encoder = FrameEncoder(settings.channels, settings.width, max_pixel=64)
         return visual_encoder, Format1LanguageModel(texts, settings.width)
 
-    def build_updater(self, updater_type: Any = None) -> Any:
-        return super().build_updater(partial(LegacyUpdater, self.settings.legacy))
+    def build_optimizer(self, agent: Any) -> Any:
+        if self.settings.plain:
+            return torch.optim.Adam(agent.parameters(), self.settings.lr)
+        return super().build_optimizer(agent)
 
-    def get_batch_type(self) -> type[GameBatch]:
-        batch_type = super().get_batch_type()
-        if not self.settings.legacy.get("plant_memory"):
-            return batch_type
-        return type("PlantMemoryBatch", (PlantMemory, batch_type), {})
+    def build_updater(self) -> Any:
+        return None if self.settings.plain else LegacyUpdater(self.settings, self.pool)
+
+    def build_batch(self, seeds: Sequence[int]) -> CaptionBatch:
+        bases: list[type] = [PlantMemory] if self.settings.plant_memory else []
+        bases += [CraftHistory, StockCaptionBatch if self.settings.stock_game else CaptionBatch]
+        return type("LegacyBatch", tuple(bases), {})(seeds, self.pool, len(self.statements))
+
+    def build_player(self, agent: Any) -> CaptionPlayer:
+        return PlainPlayer(agent, self) if self.settings.plain else super().build_player(agent)
+
+
+class PlainPlayer(CaptionPlayer):
+    def predict(self, state: State) -> tuple[Tensor, Tensor]:
+        return Player.predict(self, state)
 
 
 class BlankCaptionEncoder(CaptionEncoder):
@@ -83,29 +134,28 @@ class Format1LanguageModel(nn.Module):
         return self.layers(tokens)
 
 
-class LegacyUpdater(ActorCriticUpdater):
-    def __init__(self, legacy: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.pull_weight = legacy.get("pull", 0)
-        self.focal_weight = legacy.get("focus", 0)
+class LegacyUpdater(CaptionUpdater):
+    def __init__(self, settings: LegacySettings, pool: Any) -> None:
+        config = settings.extract_config(ActorCriticConfig)
+        super().__init__(config, pool, settings.negatives == "random")
+        self.loss_weights["pull_loss"] = settings.pull
+        self.focal_weight = settings.focus
 
-    def compute_label_weights(self, truth: Tensor, losses: Tensor) -> Tensor:
+    def average_losses(self, losses: Tensor, truth: Tensor) -> Tensor:
         """Formats 3 and 4 give a true claim more weight if its loss is large."""
-        focal_weights = 1 + self.focal_weight * losses.detach().clamp(max=5)
-        return super().compute_label_weights(truth, losses) * focal_weights
+        focal_weights = 1 + self.focal_weight * truth * losses.detach().clamp(max=5)
+        return super().average_losses(focal_weights * losses, truth)
 
-    def compute_auxiliary_loss(
-        self, output: ActorCriticOutput, log_probs: Tensor, rollout_size: int
-    ) -> Tensor:
+    def compute_losses(self, agent: Any, rollout: Rollout, output: Any) -> Losses:
         """Formats 1 and 2 add a cross-entropy toward the believed claims, weighted by rarity."""
-        believed = output.action_losses[:rollout_size] < math.log(2)
-        all_log_probs = output.logits[:rollout_size].log_softmax(-1)
+        rows = slice(rollout.actions.numel())
+        believed = output.action_losses[rows] < math.log(2)
+        all_log_probs = output.logits[rows].log_softmax(-1)
         pull = -(believed * compute_class_weights(believed) * all_log_probs).sum(-1).mean()
-        imitation = super().compute_auxiliary_loss(output, log_probs, rollout_size)
-        return imitation + self.pull_weight * pull
+        return super().compute_losses(agent, rollout, output) | {"pull_loss": pull}
 
 
-class PlantMemory(GameBatch):
+class PlantMemory(CaptionBatch):
     """In some runs of format 3, the caption also locates plants that are no longer in view."""
 
     def __init__(self, seeds: Sequence[int], *args: Any) -> None:
@@ -121,15 +171,10 @@ class PlantMemory(GameBatch):
         super().select_envs(mask)
         self.plants = [self.plants[env_index] for env_index in np.flatnonzero(mask)]
 
-    def step_worlds(self, actions: np.ndarray, envs: slice) -> np.ndarray:
-        rewards = super().step_worlds(actions, envs)
+    def describe_worlds(self, envs: slice) -> None:
+        super().describe_worlds(envs)
         for env_index in range(len(self))[envs]:
             self.locate_plants(env_index)
-        return rewards
-
-    def copy_stock_game(self, env_index: int, *args: Any) -> None:
-        super().copy_stock_game(env_index, *args)
-        self.locate_plants(env_index)
 
     def locate_plants(self, env_index: int) -> None:
         world = self.worlds[env_index]

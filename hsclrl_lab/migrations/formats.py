@@ -1,15 +1,12 @@
-"""The format versions of a run's files, and the upgrade of each to the current one."""
+"""The upgrade of each file of a run from an earlier format to the current one."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from hsclrl_lab.files import UserError
+from hsclrl_lab.migrations.mmhal_results import upgrade_sections
 from hsclrl_lab.mmhal.settings import Settings as MMHalSettings
-
-FORMAT = 6  # of settings.json, checkpoint.pt and results.json
 
 # Crafter's removed settings, each with the value at which it has no effect.
 REMOVED_SETTINGS = {
@@ -30,13 +27,20 @@ RENAMED_PARAMETERS = {
 }
 
 
-def check_format(contents: Any, path: Path) -> None:
-    if not isinstance(contents, dict) or contents.get("format") not in range(1, FORMAT + 1):
-        raise UserError(f"{path} is in none of the formats that this hsclrl reads, 1 to {FORMAT}")
+def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
+    """A Crafter run keeps the experiment "crafter", which selects LegacySettings."""
+    settings = upgrade_settings(header)
+    experiment = "mmhal-legacy" if "method" in settings else header["experiment"]
+    return header | {"experiment": experiment, "settings": settings}
+
+
+def upgrade_results(results: dict[str, Any]) -> dict[str, Any]:
+    if "systems" in results or "sections" in results:
+        return results | {"sections": upgrade_sections(results)}
+    return results
 
 
 def upgrade_settings(header: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings in a settings.json of any format, with the keys of the current one."""
     version = header["format"]
     is_crafter = header["experiment"] == "crafter"
     settings = dict(header["settings"])
@@ -52,26 +56,13 @@ def upgrade_settings(header: dict[str, Any]) -> dict[str, Any]:
         settings |= {"focus": 0.0, "imitation": 0.0, "success": 6.0, "policy_gain": 1.0}
         settings |= {"claim_cues": False, "plant_memory": False, "own_vectors": False}
         settings |= {"sight_bonus": settings["statement_bonus"], "repeat_bonus": 0.0}
-    if version <= 3:
-        settings["legacy"] = remove_settings(settings, "format_1_encoders", "pull", "plant_memory")
     if version <= 4 and is_crafter:
         settings["blank_caption"] = not settings["caption"]
-        settings["legacy"] = settings["legacy"] | remove_settings(
-            settings, "focus", "blank_caption"
-        )
     if version <= 5 and is_crafter:
         settings |= {"routes": False, "egocentric": False, "weight_decay": 0.0}
         settings |= {"death_penalty": 0.0, "useless_events": True}
-    for key, value in settings["legacy"].items():
-        if not isinstance(value, type(REMOVED_SETTINGS[key]) | int):
-            raise UserError(f"the setting {key} cannot be {value!r}")
-    return settings
-
-
-def remove_settings(settings: dict[str, Any], *keys: str) -> dict[str, Any]:
-    """Remove `keys` from `settings`, and return those that have an effect."""
-    removed = {key: settings.pop(key) for key in keys}
-    return {key: value for key, value in removed.items() if value}
+    removed = settings.pop("legacy", {})  # from format 4 on, those removed before it
+    return (REMOVED_SETTINGS if is_crafter else {}) | settings | removed
 
 
 def upgrade_mmhal_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
@@ -80,7 +71,7 @@ def upgrade_mmhal_settings(settings: dict[str, Any], version: int) -> dict[str, 
     keys = """preset seed steps decay tau rollout gamma beta agent start model tiles photos split
     bench_questions questions lr hscl reinforce data""".split()
     kept = {key: settings[key] for key in keys if key in settings}
-    return MMHalSettings().to_dict() | kept | {"legacy": {"method": method}}
+    return MMHalSettings().to_dict() | kept | {"method": method}
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +86,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
             upgrade_actor_critic(checkpoint)
     if checkpoint["format"] <= 4 and "rates" in checkpoint.get("task", {}):
         add_craft_history(checkpoint)
+    if "updater" in checkpoint:
+        checkpoint["updater"]["successes"] = {}  # no agent of these formats replays them
     return checkpoint
 
 
@@ -156,3 +149,10 @@ def rename_parameter(name: str) -> str:
 def stack_transitions(transitions: list[tuple]) -> dict[str, torch.Tensor]:
     steps = [state | {"action": action} for state, action, *_ in transitions]
     return torch.utils.data.default_collate(steps) if steps else {}
+
+
+UPGRADES = {
+    "settings.json": upgrade_header,
+    "results.json": upgrade_results,
+    "checkpoint.pt": upgrade_checkpoint,
+}

@@ -1,4 +1,4 @@
-"""--ask for the MMHal runs of earlier formats.
+"""The report and --ask of an MMHal run of formats 1 to 3.
 
 Format 1 trained low-rank adapters in the model. In formats 2 and 3, V and L are the model's own
 hidden states, and pi selects among its sentences or abstains.
@@ -6,8 +6,9 @@ hidden states, and pi selects among its sentences or abstains.
 
 import math
 import re
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from hsclrl import hscl_loss
-from hsclrl_lab.files import report_malformed
+from hsclrl_lab import hardware
+from hsclrl_lab.files import UserError, report_malformed
+from hsclrl_lab.mmhal import inference, report
 from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.generator import (
     SAMPLE_COUNT,
@@ -32,21 +35,45 @@ from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import get_content_words
 from hsclrl_lab.mmhal.tree import Node, Tree
 from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM
-from hsclrl_lab.runs import checkpoints
+from hsclrl_lab.runs import checkpoints, directory
 
 Weights = dict[str, Tensor]
 
 
+@dataclass(kw_only=True)
+class LegacySettings(Settings):
+    EXPERIMENT = "mmhal-legacy"
+
+    method: str = ""  # "adapters" or "hidden-states"
+
+    @classmethod
+    def open_run(cls, args: Namespace, options: dict[str, Any]) -> str:
+        """Return what train_mmhal.py prints for `args`, which name such a run."""
+        source_directory = args.evaluate or args.start
+        if source_directory or not (args.ask or directory.is_finished(args.out)):
+            problem = "has a format from 1 to 3, which supports only the report and --ask"
+            raise UserError(f"{source_directory or args.out} {problem}")
+        if not args.ask:
+            _, settings = directory.resolve_run(cls, options, args.out, None)
+            return directory.format_report(args.out, settings, report.format_tables)
+        if options.keys() - {"model", "tiles", "tile_grid"}:
+            raise UserError(f"for {args.out}, --ask takes only --model, --tiles and --tile-grid")
+        settings = replace(directory.read_settings(args.out, cls), **options)
+        (example,) = inference.read_questions([args.ask])
+        device = hardware.prepare_device(args.device)
+        return format_legacy_answer(args.out, settings, example, device)
+
+
 @torch.no_grad()
 def format_legacy_answer(
-    run_directory: Path, settings: Settings, example: Example, device: torch.device
+    run_directory: Path, settings: LegacySettings, example: Example, device: torch.device
 ) -> str:
     weights = checkpoints.read_checkpoint(run_directory)["agent"]
     vlm = VLM(settings.model, settings.tile_grid if settings.tiles else 0, device)
     vlm.prefix = vlm.prefix.removeprefix(LLAVA_SYSTEM_PROMPT)  # as these runs were trained
     vlm.pad_to_square = False
     with report_malformed(run_directory / "checkpoint.pt"):
-        if settings.legacy["method"] == "adapters":
+        if settings.method == "adapters":
             return answer_with_adapters(vlm, weights, example)
         return answer_with_hidden_states(vlm, weights, settings, example)
 

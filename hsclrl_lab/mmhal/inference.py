@@ -186,10 +186,6 @@ def load_models(
 
 def load_agent(run_directory: Path, settings: Settings) -> tuple[Agent, dict[str, Any]]:
     """Return the trained F and pi, and the metadata of their training."""
-    if settings.legacy:
-        raise UserError(
-            f"{run_directory} is of an earlier method: it only reports and answers --ask"
-        )
     checkpoint = checkpoints.read_checkpoint(run_directory)
     with report_malformed(run_directory / "checkpoint.pt"), torch.random.fork_rng([]):
         metadata = {key: checkpoint["task"][key] for key in ("objects", "seen", "verify_sentences")}
@@ -204,6 +200,8 @@ def load_agent(run_directory: Path, settings: Settings) -> tuple[Agent, dict[str
 def load_answerer(run: str | Path, device: str = "auto", **overrides: Any) -> Answerer:
     """Load the run in the directory `run`. `overrides` are settings, such as `model` or `price`."""
     settings = replace(directory.read_settings(Path(run), Settings), **overrides)
+    if type(settings) is not Settings:
+        raise UserError(f"{run} has a format from 1 to 3, which supports only the report and --ask")
     agent, metadata = load_agent(Path(run), settings)
     vlm, encoders = load_models(settings, hardware.prepare_device(device), cache_root=None)
     return Answerer(settings, vlm, encoders, agent, metadata["verify_sentences"])

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hsclrl_lab.files import write_json
-from hsclrl_lab.migrations.mmhal_results import upgrade_sections
 from hsclrl_lab.mmhal import bench
 from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.images import open_image
@@ -36,7 +35,7 @@ def format_summary(results: Results) -> dict[str, str]:
     """Return each metric of each set of questions, for --compare."""
     return {
         f"{section['name'].partition('/')[0]}: {metric}": f"{np.mean(values):.3f}"
-        for section in upgrade_sections(results)
+        for section in results["sections"]
         for metric, values in section["systems"]["after"].items()
     }
 
@@ -44,7 +43,7 @@ def format_summary(results: Results) -> dict[str, str]:
 def format_tables(results: Results) -> str:
     header = f"{'Before':>9}{'Baseline':>9}{'After':>9}   {'After - before':26}After - baseline"
     lines = [f"{'':24}{header} [95% interval]"]
-    for section in upgrade_sections(results):
+    for section in results["sections"]:
         photos = section["photos"]
         lines.append(f"{section['title']}; {len(photos)} questions on {len(set(photos))} photos")
         for name in section["systems"]["after"]:
@@ -52,7 +51,7 @@ def format_tables(results: Results) -> str:
             means = "".join(f"{x.mean():9.3f}" for x in (*others, after))
             intervals = [format_interval(after - x, photos) for x in others]
             lines.append("   ".join([f"  {name:22}{means}", *intervals]))
-    if not upgrade_sections(results):
+    if not results["sections"]:
         lines = ["No held-out question has a reference. The answers are in held_out.json."]
     aurocs = [f"{name} {x:.2f}" for name, x in results.get("auroc", {}).items() if x is not None]
     if aurocs:

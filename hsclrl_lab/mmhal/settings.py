@@ -15,6 +15,7 @@ MAX_PRICE = 4.0
 @dataclass(kw_only=True)
 class Settings(RunSettings):
     EXPERIMENT = "mmhal"
+    DIRECTORY_PREFIX = "mmhal"
     TITLES: ClassVar = {
         "hscl_loss": "L_HSCL of the selection",
         "reward": "r, relative to the draft",

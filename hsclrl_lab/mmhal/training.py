@@ -40,7 +40,7 @@ def train_answerer(
     if not settings.reinforce:
         trainer.save_checkpoint(finished=True)
         return {}
-    trainer.train(agent, settings.steps * settings.rollout, settings.num_envs, lambda: ({}, ""))
+    trainer.train(settings.steps * settings.rollout, settings.num_envs, lambda: ({}, ""))
     curves = report.compute_curves(trainer.read_log("log.jsonl"))
     plots.draw_curves({"": curves}, run_directory / "curves.png", settings.TITLES)
     return {"curves": curves, "training_seconds": trainer.seconds}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hsclrl_lab.files import UserError, atomic_write, compute_digest, report_malformed
-from hsclrl_lab.migrations.formats import check_format, upgrade_checkpoint
+from hsclrl_lab.files import UserError, atomic_write, compute_digest
+from hsclrl_lab.runs.formats import upgrade_contents
 from hsclrl_lab.runs.settings import RunSettings
 
 Checkpoint = dict[str, Any]
@@ -28,11 +28,9 @@ def read_checkpoint(run_directory: Path) -> Checkpoint:
             is_finite = all(weight.isfinite().all() for weight in checkpoint["agent"].values())
         except Exception as error:  # corruption can raise almost any exception
             raise UserError(f"{path} is corrupt, or is not a checkpoint of hsclrl") from error
-    check_format(checkpoint, path)
     if not is_finite:
         raise UserError(f"{path} holds weights that are not finite")
-    with report_malformed(path):
-        return upgrade_checkpoint(checkpoint)
+    return upgrade_contents(checkpoint, path)
 
 
 def read_source_checkpoint(

@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import Field, replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import torch
 
 from hsclrl_lab.files import UserError
 from hsclrl_lab.hardware import DEVICES
-from hsclrl_lab.runs import checkpoints, directory
+from hsclrl_lab.runs import checkpoints, directory, formats
 from hsclrl_lab.runs.settings import RunSettings, get_option
 
 
@@ -82,7 +82,7 @@ class Parser(argparse.ArgumentParser):
                 "metavar": "N",
             }
         elif key == "preset":
-            kwargs |= {"choices": self.settings_type.PRESETS, "metavar": "NAME"}
+            kwargs |= {"choices": self.settings_type.PRESETS, "metavar": "NAME", "action": "append"}
         else:
             kwargs["choices"] = get_args(setting.type) or None
         self.settings_group.add_argument(format_flag(key), **kwargs)
@@ -106,6 +106,8 @@ class Parser(argparse.ArgumentParser):
         """`evaluation_keys` are the settings that --evaluate may change."""
         values = {key: getattr(args, key) for key in self.option_keys}
         options = {key: value for key, value in values.items() if value is not None}
+        if "preset" in options:
+            options["preset"] = self.settings_type.join_presets(options["preset"])
         if args.evaluate and (args.start or options.keys() - set(evaluation_keys)):
             flags = ", ".join(map(format_flag, evaluation_keys))
             raise UserError(f"--evaluate takes no setting but {flags}")
@@ -117,6 +119,24 @@ class Parser(argparse.ArgumentParser):
             base = replace(base, steps=self.settings_type.steps)
         options["start" if args.start else "agent"] = checkpoints.hash_checkpoint(source_directory)
         return RunRequest(options, source_directory, base)
+
+
+def find_settings_type(argv: Sequence[str] | None, default_type: type, **experiments: str) -> Any:
+    """Return the type of the stored run that `argv` names, or else of its --preset.
+
+    `experiments` gives the experiment of each preset that is not of `default_type`.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--preset", nargs="?", action="append", default=[])
+    for flag in ("--evaluate", "--from", "--out"):
+        parser.add_argument(flag, nargs="?", type=Path)
+    args = vars(parser.parse_known_args(argv)[0])
+    for run_directory in (args["evaluate"], args["from"], args["out"]):
+        if run_directory and (run_directory / "settings.json").exists():
+            return type(directory.read_settings(run_directory, default_type))
+    for preset in experiments.keys() & args["preset"]:
+        return formats.get_settings_type(experiments[preset])
+    return default_type
 
 
 def format_flag(key: str) -> str:

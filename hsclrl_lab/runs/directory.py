@@ -8,7 +8,7 @@ from typing import Any
 import filelock
 
 from hsclrl_lab.files import UserError, compute_digest, read_json, report_malformed, write_json
-from hsclrl_lab.migrations.formats import FORMAT, check_format, upgrade_settings
+from hsclrl_lab.runs.formats import FORMAT, get_settings_type, upgrade_contents
 from hsclrl_lab.runs.settings import RunSettings
 
 OUTPUT_FILES = """settings.json checkpoint.pt results.json log.jsonl stats.jsonl eval/stats.jsonl
@@ -18,20 +18,21 @@ Results = dict[str, Any]
 
 
 def read_settings[S: RunSettings](run_directory: Path, settings_type: type[S]) -> S:
+    """Return them in the type that the header selects: `settings_type`, or another of its script."""
     path = run_directory / "settings.json"
     if not path.exists():
         raise UserError(f"{run_directory} is not a run directory: it has no settings.json")
-    header = read_json(path)
-    check_format(header, path)
+    header = upgrade_contents(read_json(path), path)
     with report_malformed(path):
-        if header["experiment"] != settings_type.EXPERIMENT:
-            actual = f"{run_directory} holds a run of {header['experiment']}"
-            raise UserError(f"{actual}, not of {settings_type.EXPERIMENT}")
-        values = upgrade_settings(header)
-        for key in sorted(values.keys() ^ settings_type.get_fields().keys()):
+        stored_type = get_settings_type(header["experiment"])
+        stored_script, script = (x.EXPERIMENT.split("-")[0] for x in (stored_type, settings_type))
+        if stored_script != script:
+            raise UserError(f"{run_directory} holds a run of {stored_script}, not of {script}")
+        values = header["settings"]
+        for key in sorted(values.keys() ^ stored_type.get_fields().keys()):
             problem = "unknown" if key in values else "missing"
             raise UserError(f"{path}: the setting {key} is {problem}")
-        return settings_type.from_dict(values)
+        return stored_type.from_dict(values)
 
 
 def resolve_run[S: RunSettings](
@@ -44,6 +45,8 @@ def resolve_run[S: RunSettings](
         if not (run_directory / "settings.json").exists():
             return run_directory, settings
     settings = read_settings(run_directory, settings_type)
+    if type(settings) is not settings_type:
+        raise UserError(f"{run_directory} holds a run of another agent. Choose another --out")
     stored = settings.to_dict()
     conflicts = [
         f"{key} {stored[key]!r}, not {x!r}" for key, x in options.items() if stored[key] != x
@@ -55,8 +58,8 @@ def resolve_run[S: RunSettings](
 
 
 def get_default_directory(settings: RunSettings) -> Path:
-    name = f"{settings.EXPERIMENT} {settings.format_label()}".replace(" ", "-")
-    safe_name = re.sub(r"[^\w.=-]", "_", name)[:150]
+    name = f"{settings.DIRECTORY_PREFIX} {settings.format_label()}".replace(" ", "-")
+    safe_name = re.sub(r"[^\w.=+-]", "_", name)[:150]
     return Path(
         "runs", name if safe_name == name else f"{safe_name}-{compute_digest(name.encode())}"
     )
@@ -107,7 +110,14 @@ def format_results[T](run_directory: Path, formatter: Callable[[Results], T]) ->
     path = run_directory / "results.json"
     if not path.exists():
         raise UserError(f"{run_directory} holds no finished run: it has no results.json")
-    results = read_json(path)
-    check_format(results, path)
+    results = upgrade_contents(read_json(path), path)
     with report_malformed(path):
         return formatter(results)
+
+
+def format_report(
+    run_directory: Path, settings: RunSettings, formatter: Callable[[Results], str]
+) -> str:
+    """Return what a script prints for a finished run."""
+    tables = format_results(run_directory, formatter)
+    return f"{tables}\nSettings: {settings.format_label()}\nRun directory: {run_directory}"

@@ -1,5 +1,6 @@
 """The settings that both experiments share, and how a setting declares its help and its range."""
 
+from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, Self, get_args
 
@@ -37,15 +38,17 @@ def get_option(setting: Field) -> Option:
 
 @dataclass(kw_only=True)
 class RunSettings(hsclrl.Settings):
-    EXPERIMENT: ClassVar[str]
+    EXPERIMENT: ClassVar[str]  # in the header of a run, where it selects the settings' type
+    DIRECTORY_PREFIX: ClassVar[str]
+    BASE_PRESET: ClassVar = "default"  # every run of this type has it
     PRESETS: ClassVar[Presets]
     TITLES: ClassVar = {"hscl_loss": "L_HSCL", "reward": "mean reward r"}  # of the curves
 
-    # Both experiments have rollouts of one length, and hsclrl.update's returns as printed.
+    # Both experiments have rollouts of one length.
     max_rollout: int = field(default=0, init=False)
     normalize_returns: bool = field(default=False, init=False)
 
-    preset: str = option("default", "a named group of settings; see below")
+    preset: str = option("default", "a named group of settings, listed below; repeat it to combine")
     seed: int = option(0, "seed of the weights, the actions and the episodes", 0, 999_999)
     steps: int = option(1, "training steps", 1, 10**9)
     decay: float = 0.5
@@ -53,13 +56,12 @@ class RunSettings(hsclrl.Settings):
     # Digests of the checkpoints of --evaluate and --from. A different one makes a different run.
     evaluated_digest: str = option("", "", key="agent")
     initial_digest: str = option("", "", key="start")
-    legacy: dict[str, Any] = field(default_factory=dict)  # only hsclrl_lab.migrations reads it
 
     def __post_init__(self) -> None:
         """Validate types and ranges, since settings.json can hold anything."""
         for key, setting in self.get_fields().items():
             value = getattr(self, setting.name)
-            default_type = dict if key == "legacy" else type(setting.default)
+            default_type = type(setting.default)
             is_valid = type(value) in ((int, float) if setting.type is float else (default_type,))
             if is_valid and setting.type in (int, float):
                 is_valid = get_option(setting).low <= value <= get_option(setting).high
@@ -83,23 +85,39 @@ class RunSettings(hsclrl.Settings):
 
     @classmethod
     def from_options(cls, options: dict[str, Any], base: Self | None = None) -> Self:
-        """Start from `base` or the defaults, apply the preset in `options`, then `options`."""
+        """Start from `base` or the defaults, apply the presets in `options`, then `options`."""
         values = base.to_dict() if base else {}
-        if "preset" in options and base and base.preset in cls.PRESETS:  # undo the base's preset
-            values = {key: x for key, x in values.items() if key not in cls.PRESETS[base.preset][1]}
-        _, preset = cls.PRESETS[options.get("preset", "default")]
-        return cls.from_dict(values | preset | options)
+        if "preset" in options and base:  # undo the base's presets
+            undone = cls.expand_presets(base.preset)
+            values = {key: x for key, x in values.items() if key not in undone}
+        return cls.from_dict(values | cls.expand_presets(options.get("preset", "")) | options)
+
+    @classmethod
+    def join_presets(cls, names: Sequence[str]) -> str:
+        """Return the stored form of the --preset options: "no-hscl+no-bonus"."""
+        others = [name for name in dict.fromkeys(names) if name not in ("default", cls.BASE_PRESET)]
+        if cls.BASE_PRESET == "default" and others:
+            return "+".join(others)
+        return "+".join([cls.BASE_PRESET, *others])
+
+    @classmethod
+    def expand_presets(cls, joined_names: str) -> dict[str, Any]:
+        """Return their settings, by key. A later preset overrides an earlier one."""
+        presets = [cls.PRESETS[name][1] for name in joined_names.split("+") if name in cls.PRESETS]
+        return {key: value for preset in presets for key, value in preset.items()}
+
+    def get_gamma(self, step_count: int) -> float:
+        """Return the discount factor after `step_count` environment steps."""
+        return self.gamma
 
     def extract_config[Config](self, config_type: type[Config]) -> Config:
         """Build the dataclass `config_type` from the settings that its fields name."""
-        return config_type(**{x.name: getattr(self, x.name) for x in fields(config_type)})  # type: ignore[arg-type]
+        names = {x.name for x in fields(config_type)} & {x.name for x in fields(self)}  # type: ignore[arg-type]
+        return config_type(**{name: getattr(self, name) for name in names})
 
     def format_label(self) -> str:
         """Return the preset, the seed and what differs from it: "no-mask seed=0 tau=0.2"."""
-        preset = {"preset": self.preset} if self.preset in self.PRESETS else {}
-        defaults = self.from_options(preset).to_dict()
+        defaults = self.from_options({"preset": self.preset}).to_dict()
         changes = {key: value for key, value in self.to_dict().items() if value != defaults[key]}
-        changes.pop("preset", None)
-        changes |= changes.pop("legacy", {})
         pairs = ({"seed": self.seed} | changes).items()
         return " ".join([self.preset, *(f"{key}={value}" for key, value in pairs)])

@@ -1,5 +1,6 @@
 """hsclrl.train for a long run: a learning rate schedule, a log, and checkpoints to resume from."""
 
+import copy
 import os
 import signal
 import threading
@@ -16,9 +17,9 @@ from tqdm import tqdm
 import hsclrl
 from hsclrl_lab.actor_critic import ActorCriticUpdater
 from hsclrl_lab.files import UserError, encode_json_lines, read_jsonl, report_malformed
-from hsclrl_lab.migrations.formats import FORMAT
 from hsclrl_lab.runs import checkpoints
 from hsclrl_lab.runs.directory import OUTPUT_FILES
+from hsclrl_lab.runs.formats import FORMAT
 from hsclrl_lab.runs.settings import RunSettings
 
 CHECKPOINT_SECONDS = 60
@@ -62,6 +63,7 @@ class Trainer:
         self.env = env
         self.optimizer = optimizer
         self.settings = settings
+        self.scheduled_settings = copy.copy(settings)
         self.updater = updater
         self.buffer = hsclrl.build_buffer(settings)
         self.device = next(agent.parameters()).device
@@ -77,28 +79,15 @@ class Trainer:
     def read_log(self, name: str) -> list[dict[str, Any]]:
         return [row for _, row in read_jsonl(self.run_directory / name)]
 
-    def train(
-        self, actor: Any, steps: int, num_envs: int, on_update: Callable[[], tuple[dict, str]]
-    ) -> None:
-        """Resume from the checkpoint, and train until time step `steps`. `actor` selects actions.
+    def train(self, steps: int, num_envs: int, on_update: Callable[[], tuple[dict, str]]) -> None:
+        """Resume from the checkpoint, and train until time step `steps`.
 
         After each update, `on_update` returns more fields for the log and a text for the bar.
         """
-
-        def update_fn(_: Any, *args: Any) -> hsclrl.Log:
-            self.set_learning_rate(self.step / steps)
-            return (self.updater or hsclrl.update)(self.agent, *args)
-
         self.load_checkpoint()
-        logs = hsclrl.train(
-            actor,
-            self.env,
-            self.optimizer,
-            self.settings,
-            steps - self.step,
-            self.buffer,
-            update_fn,
-        )
+        self.apply_schedules(steps, num_envs)
+        arguments = self.agent, self.env, self.optimizer, self.scheduled_settings, steps - self.step
+        logs = hsclrl.train(*arguments, self.buffer, self.updater or hsclrl.update)
         style = {"unit": " steps", "unit_scale": True, "smoothing": 0.02, "mininterval": 1}
         bar = tqdm(total=steps * num_envs, initial=self.step * num_envs, **style)
         save_time = time.perf_counter()
@@ -107,6 +96,7 @@ class Trainer:
             with defer_signals() as signals:  # so that the run stops between two updates
                 for log in logs:
                     self.step = min(self.step + self.settings.rollout, steps)
+                    self.apply_schedules(steps, num_envs)
                     fields, text = on_update()
                     self.append_log("log.jsonl", [{"steps": self.step * num_envs, **log, **fields}])
                     with suppress(OSError):  # stderr may be closed
@@ -127,8 +117,11 @@ class Trainer:
             with suppress(OSError):
                 bar.close()
 
-    def set_learning_rate(self, progress: float) -> None:
-        """Constant, then a linear decay to 0."""
+    def apply_schedules(self, steps: int, num_envs: int) -> None:
+        """Set gamma, and the learning rate, which is constant and then decays linearly to 0."""
+        step_count = self.initial_steps + self.step * num_envs
+        self.scheduled_settings.gamma = self.settings.get_gamma(step_count)
+        progress = self.step / steps
         for group, initial_lr in zip(self.optimizer.param_groups, self.initial_lrs, strict=True):
             group["lr"] = initial_lr * min(1, (1 - progress) / self.settings.decay)
 

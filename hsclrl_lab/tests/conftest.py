@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SHORT_RUN
+from helpers import SHORT_RUN, TINY
 from PIL import Image
 
 import train_crafter
@@ -124,4 +124,12 @@ def crafter_run(tmp_path_factory):
     """The directory of a small finished run."""
     run_directory = tmp_path_factory.mktemp("déjà vu")
     train_crafter.main([*SHORT_RUN, "--out", str(run_directory)])
+    return run_directory
+
+
+@pytest.fixture(scope="session")
+def caption_run(tmp_path_factory):
+    """The same, of the caption agent."""
+    run_directory = tmp_path_factory.mktemp("caption")
+    train_crafter.main([*TINY, "--preset=caption", "--steps=1024", f"--out={run_directory}"])
     return run_directory

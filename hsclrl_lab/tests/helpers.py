@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hsclrl
-from hsclrl_lab.game.engine.captions import STATEMENTS
+from hsclrl_lab.game.caption.statements import STATEMENTS
 from hsclrl_lab.mmhal.candidates import add_features, build_steps
 from hsclrl_lab.mmhal.inference import Episode
 from hsclrl_lab.mmhal.objects import find_all_objects
@@ -49,7 +49,7 @@ def get_statements(games):
 
 def observe_stock_game(env, games):
     """Write the caption and labels of a stock game into a batch of one, and return the batch."""
-    games.copy_stock_game(0, env, image=0)
+    games.copy_stock_game(env, image=0)
     return games
 
 

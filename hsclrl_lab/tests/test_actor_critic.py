@@ -10,16 +10,9 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 import hsclrl
-from hsclrl import ColorEnv, Settings, hscl_loss
+from hsclrl import AgentOutput, ColorEnv, Settings
 from hsclrl_lab import actor_critic
-from hsclrl_lab.actor_critic import (
-    ActorCriticConfig,
-    ActorCriticOutput,
-    ActorCriticUpdater,
-    Batch,
-    compute_gae,
-)
-from hsclrl_lab.parallel import ThreadPool
+from hsclrl_lab.actor_critic import ActorCriticConfig, ActorCriticUpdater, compute_gae
 from test_hsclrl import CounterEnv, InPlaceCounterEnv
 
 
@@ -42,23 +35,16 @@ class TabularAgent(nn.Module):
         self.values = nn.Parameter(torch.arange(100.0))
         self.losses = nn.Parameter(torch.zeros(100))  # L_HSCL in each state
 
-    def encode_texts(self):
-        return None
-
-    def forward(self, state, texts):
-        x = state["x"]
-        return ActorCriticOutput(self.logits[x], self.values[x], self.losses[x], None)
+    def forward(self, state):
+        return AgentOutput(self.logits[state["x"]], None, None, self.values[state["x"]])
 
     def act(self, state):
         return tensor([0]), tensor([0.0])
 
-    def predict_values(self, state, texts):
-        return self.values[state["x"]].detach()
-
-
-class TabularUpdater(ActorCriticUpdater):
-    def compute_contrastive_loss(self, agent, batch, v_proj, texts):
-        return v_proj.mean()
+    def evaluate_actions(self, state, actions):
+        output = self(state)
+        log_probs = hsclrl.categorical(output.logits).log_prob(actions)
+        return log_probs, self.losses[state["x"]].mean(), output
 
 
 def train_tabular(env, steps=3, rollout=3, replay=0, agent=None, **changes):
@@ -67,7 +53,7 @@ def train_tabular(env, steps=3, rollout=3, replay=0, agent=None, **changes):
     config = ActorCriticConfig(**{"gae_lambda": 1, "max_grad_norm": 1e9} | changes)
     settings = Settings(rollout=rollout, max_rollout=0, gamma=0.5, replay=replay)
     optimizer = torch.optim.SGD(agent.parameters(), lr=1)
-    list(hsclrl.train(agent, env, optimizer, settings, steps, update_fn=TabularUpdater(config)))
+    list(hsclrl.train(agent, env, optimizer, settings, steps, update_fn=ActorCriticUpdater(config)))
     return agent
 
 
@@ -137,42 +123,18 @@ def test_non_finite_loss_raises_before_the_weights_change():
     assert agent.logits.count_nonzero().item() == 0
 
 
-def test_bootstrap_values_come_from_the_trained_critic():
+def test_agent_is_hsclrls_with_a_critic_that_starts_at_0():
     agent = build_agent()
-    state = ColorEnv().reset()
-    assert agent(state).values.tolist() == [0] * 64
-    nn.init.normal_(agent.value_head[-1].weight)
-    assert agent(state).values.abs().min().item() > 0
-    assert_close(agent.predict_values(state, agent.encode_texts()), agent(state).values)
-
-
-@pytest.mark.parametrize("negative_indices", [None, tensor([1, 2, 3, 4, 5, 0])])
-def test_line_7_weights_rare_true_claims_more(negative_indices):
-    agent = build_agent()
-    state = ColorEnv(num_envs=4).reset()
-    truth = state["truth"]
-    texts = agent.encode_texts()
-    _, t, t_h = texts.split(agent.split_sizes)
-    v_proj = agent(state).v_proj
-    true_texts = torch.where(truth[..., None], t, t_h)
-    false_texts = torch.where(truth[..., None], t_h, t)
-    if negative_indices is not None:
-        false_texts = false_texts[:, negative_indices]
-    losses = hscl_loss(v_proj, true_texts, false_texts, agent.tau)
-    expected = (torch.where(truth, (truth.sum(0) / 4 + 1e-3) ** -0.5, 1) * losses).mean()
-    batch = Batch(state, None, negative_indices)
-    assert_close(
-        ActorCriticUpdater().compute_contrastive_loss(agent, batch, v_proj, texts), expected
-    )
+    assert type(agent) is hsclrl.Agent
+    assert agent(ColorEnv().reset()).values.tolist() == [0] * 64
 
 
 @pytest.mark.parametrize("soft_mask", [True, False])
 def test_soft_mask_multiplies_the_policy_by_the_belief_in_each_claim(soft_mask):
     agent = build_agent(tau=0.2, soft_mask=soft_mask)
-    logits = agent.policy_head[-1].bias.data = torch.randn(7)
+    logits = agent.policy_head.actor.bias.data = torch.randn(7)
     state = ColorEnv(num_envs=1).reset()
-    _, t, t_h = agent.encode_texts().split(agent.split_sizes)
-    expected_losses = tensor([0, *hscl_loss(agent(state).v_proj[0], t, t_h, 0.2).tolist()])
+    expected_losses = tensor([0, *agent(state).claim_losses[0].tolist()])
     pi = logits.exp() * torch.exp(-expected_losses) ** soft_mask
     actions, losses = agent.act({name: x.expand(20_000, *x.shape[1:]) for name, x in state.items()})
     assert_close(actions.bincount(minlength=7) / 20_000, pi / pi.sum(), atol=0.015, rtol=0)
@@ -198,24 +160,6 @@ def test_self_imitation_adds_a_cross_entropy():
     assert_close(imitating.values, train_once(imitation_weight=0).values)
 
 
-@pytest.mark.parametrize("project_state", [True, False])
-def test_f_reads_s_after_the_residual_block_or_v(project_state):
-    agent = build_agent(project_state=project_state)
-    state = ColorEnv().reset()
-    v = agent.visual_encoder(state["image"])
-    s = v + agent.encode_texts()[0]  # the caption is the question alone
-    s = agent.norm(s + agent.block(s))
-    assert_close(agent(state).v_proj[:, 0], agent.projection_head(s if project_state else v))
-
-
-def test_center_texts_standardizes_the_embeddings():
-    agent = build_agent(center_texts=False)
-    t = agent.language_model(agent.tokens)
-    assert_close(agent.encode_texts(), t)
-    agent.center_texts = True
-    assert_close(agent.encode_texts(), 0.2 * (t - t.mean(0)) / t.std(0), atol=1e-4, rtol=0)
-
-
 def train_on_colors(updater, steps, device="cpu", **kwargs):
     torch.manual_seed(0)
     agent = build_agent(**kwargs).to(device)
@@ -223,13 +167,6 @@ def train_on_colors(updater, steps, device="cpu", **kwargs):
     settings = Settings(rollout=2, max_rollout=0, gamma=0.5, beta=0.8)
     env = ColorEnv(128, device)
     return agent, list(hsclrl.train(agent, env, optimizer, settings, steps, update_fn=updater))
-
-
-def test_thread_pool_gives_the_same_updates():
-    config = ActorCriticConfig(imitation_weight=0.1, imitation_threshold=0.9)
-    _, expected_logs = train_on_colors(ActorCriticUpdater(config), 12)
-    _, logs = train_on_colors(ActorCriticUpdater(config, ThreadPool(1)), 12)
-    assert logs == [approx(log, abs=1e-3) for log in expected_logs]
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from helpers import ROOT, SHORT_RUN, TINY, needs_cuda, read_results, read_rows
 from PIL import Image
 
 from hsclrl_lab.game import report
+from hsclrl_lab.game.caption.settings import CaptionSettings
 from hsclrl_lab.game.settings import Settings
 from hsclrl_lab.runs.checkpoints import read_checkpoint
 from hsclrl_lab.runs.directory import is_finished
@@ -69,11 +70,33 @@ def test_each_preset_has_its_own_directory_and_its_own_log(tmp_path, monkeypatch
     monkeypatch.setattr(report, "draw_episode", lambda *_: None)
     # In so few steps, only an agent that has saplings and explores triggers every addition.
     monkeypatch.setitem(constants.items["sapling"], "initial", 9)
-    monkeypatch.setattr("hsclrl_lab.game.policy.NOVELTY_BIAS", -1.0)
-    for preset in Settings.PRESETS:
-        main([*TINY, "--steps", "512", "--preset", preset])
+    presets = [[name] for name in Settings.PRESETS] + [["no-hscl", "no-bonus"]]
+    presets += [["caption", name] for name in CaptionSettings.PRESETS if name != "caption"]
+    for names in presets:
+        main([*TINY, "--steps", "512", *(f"--preset={name}" for name in names)])
     logs = {log.read_text() for log in tmp_path.glob("runs/*/log.jsonl")}
-    assert len(logs) == len(Settings.PRESETS)
+    assert len(logs) == len(presets)
+
+
+def test_repeated_presets_combine_and_the_footer_names_what_was_used(tmp_path, capsys):
+    main([*TINY, "--steps=64", "--preset=no-hscl", "--preset=no-bonus", f"--out={tmp_path}"])
+    settings = read_results(tmp_path)["settings"]
+    assert (settings["hscl_weight"], settings["achievement_bonus"]) == (0, 0)
+    output = capsys.readouterr().out
+    assert "It was trained on: frames, the game's reward.\n" in output
+    assert "Settings: no-hscl+no-bonus seed=0 steps=64" in output
+
+
+def test_stored_run_does_not_change_its_agent(crafter_run, caption_run, get_error):
+    assert "another agent" in get_error(main, "--from", crafter_run, "--preset=caption")
+    assert "not 'caption'" in get_error(main, "--out", crafter_run, "--preset=caption")
+    assert "another agent" in get_error(main, "--evaluate", crafter_run, "--out", caption_run)
+
+
+@pytest.mark.slow
+def test_paper_preset_learns(tmp_path):
+    main([*"--preset paper --steps 1e5 --eval-episodes 100 --out".split(), str(tmp_path)])
+    assert read_results(tmp_path)["reward"] > 2.5  # a random agent's is 1.3
 
 
 @pytest.mark.slow
@@ -83,8 +106,9 @@ def test_as_printed_learns_to_claim_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_stock_game_trains_and_evaluates(tmp_path):
-    main([*TINY, "--steps", "64", "--stock-game", "--out", str(tmp_path)])
+@pytest.mark.parametrize("preset", ["default", "caption"])
+def test_stock_game_trains_and_evaluates(preset, tmp_path):
+    main([*TINY, "--preset", preset, "--steps", "64", "--stock-game", "--out", str(tmp_path)])
     assert read_results(tmp_path)["length"] > 10
 
 
@@ -101,7 +125,9 @@ def test_stock_game_trains_and_evaluates(tmp_path):
         ("--games 1000 --rollout 1000", "at most 65,536"),
         ("--out curves.png/run", "curves.png"),
         ("--out .", "would overwrite its curves.png"),
-        ("--preset as-printed --imitation 1", "no setting imitation"),
+        ("--preset paper --imitation 1", "the setting imitation must be 0"),
+        ("--no-tile-encoder", "needs --no-action-features"),
+        ("--no-routes", "unrecognized arguments"),
         ("--compare nowhere", "not a run directory"),
         ("--evaluate nowhere", "not a run directory"),
     ],
@@ -139,8 +165,8 @@ def test_corrupt_checkpoint_is_reported_and_nothing_is_lost(
         ("settings.json", '"tau": 0.1,', "", "tau is missing"),
         ("settings.json", '"tau"', '"color": 1, "tau"', "color is unknown"),
         ("settings.json", '"tau": 0.1', '"tau": "low"', "tau cannot be 'low'"),
-        ("settings.json", '"legacy": {}', '"legacy": {"pull": "x"}', "pull cannot be 'x'"),
-        ("settings.json", '"format": 6', '"format": 7', "none of the formats"),
+        ("settings.json", "crafter-pixels", "chess", "settings.json is malformed"),
+        ("settings.json", '"format": 7', '"format": 8', "none of the formats"),
         ("results.json", '"score"', '"gone"', "results.json is malformed"),
         ("results.json", None, "", "results.json is not valid JSON"),
         ("results.json", None, "{}", "results.json is in none"),
@@ -152,14 +178,15 @@ def test_edited_file_is_reported(name, old, new, message, crafter_run, tmp_path,
     assert message in get_error(main, "--out", path.parent)
 
 
-def test_help_lists_every_setting_and_preset(capsys):
+@pytest.mark.parametrize("settings_type", [Settings, CaptionSettings])
+def test_help_lists_every_setting_and_preset(settings_type, capsys):
     with pytest.raises(SystemExit):
-        main(["--help"])
+        main(["--help", "--preset", settings_type.BASE_PRESET])
     text = " ".join(capsys.readouterr().out.split())
-    keys = Settings().to_dict().keys() - {"agent", "start", "legacy"}
+    keys = settings_type().to_dict().keys() - {"agent", "start"}
     assert all(f"--{key.replace('_', '-')}" in text for key in keys)
     assert all(
-        f"{name} {description}" in text for name, (description, _) in Settings.PRESETS.items()
+        f"{name} {description}" in text for name, (description, _) in settings_type.PRESETS.items()
     )
     assert "temperature of L_HSCL (default: 0.1)" in text
 

@@ -12,11 +12,11 @@ import pytest
 from crafter import constants, objects
 from helpers import ROOT, DeterministicCrafter, get_statements, observe_stock_game
 
+from hsclrl_lab.game.caption.games import CaptionBatch, StockCaptionBatch, describe_worlds
+from hsclrl_lab.game.caption.statements import CLAIMS, FIRST_CLAIM
 from hsclrl_lab.game.engine import rng as engine_rng
 from hsclrl_lab.game.engine import world as w
-from hsclrl_lab.game.engine.captions import CLAIMS, FIRST_CLAIM
-from hsclrl_lab.game.engine.kernels import describe_world
-from hsclrl_lab.game.games import GameBatch, StockGameBatch
+from hsclrl_lab.game.engine.games import GameBatch
 
 
 def find_free_tile(env, position, material="grass"):
@@ -52,7 +52,7 @@ def compare_episode(seed):
     rng = np.random.default_rng(seed)
     stock = DeterministicCrafter(seed=seed)
     games = GameBatch([seed])
-    assert np.array_equal(stock.reset(), games.observations["image"][0])
+    assert np.array_equal(stock.reset(), games.frames[0])
     weights = np.array([1, 4, 4, 4, 4, 10, 0.3, *[1] * 10])
     occurred = set()
     for step, action in enumerate(rng.choice(17, 420, p=weights / weights.sum())):
@@ -60,7 +60,7 @@ def compare_episode(seed):
             perturb_games(stock, games.worlds[0], rng, step)
         image, reward, done, info = stock.step(action)
         assert (reward, done) == (games.step(action[None])[0], games.is_done()[0])
-        assert np.array_equal(image, games.observations["image"][0]), (seed, step)
+        assert np.array_equal(image, games.frames[0]), (seed, step)
         expected = np.zeros(1, w.WORLD)[0]
         w.copy_stock_state(stock, expected)
         for name in ("material", "sprite", "inventory", "achievements"):
@@ -131,7 +131,7 @@ def test_claim_is_true_exactly_when_the_stock_game_executes_the_action():
     env.reset()
     world = env._world
     player = env._player
-    games = GameBatch([0])
+    games = CaptionBatch([0])
     covered = set()
     for _ in range(250):
         for obj in world.objects[1:]:
@@ -162,21 +162,21 @@ def test_claim_is_true_exactly_when_the_stock_game_executes_the_action():
 
 def test_caption_does_not_depend_on_tiles_out_of_view():
     rng = np.random.default_rng(0)
-    games = GameBatch([3])
+    games = CaptionBatch([3])
     for actions in rng.choice([1, 2, 3, 4, 5, 10], (150, 1)):
         games.step(actions)
-        (world,) = games.worlds.copy()
-        (observation,) = games.observations.copy()
+        (world,) = worlds = games.worlds.copy()
+        captions = np.zeros_like(games.captions)
         hidden = np.ones((64, 64), bool)
         hidden[world["x"] - 4 : world["x"] + 5, world["y"] - 3 : world["y"] + 4] = False
         for name, high in (("material", 13), ("sprite", 10), ("timer", 400)):
             world[name][hidden] = rng.integers(1, high, hidden.sum())
-        describe_world(world, observation)
-        assert np.array_equal(observation["caption"], games.captions[0])
+        describe_worlds(worlds, captions, games.truth.copy())
+        assert np.array_equal(captions, games.captions)
 
 
 def test_caption_describes_the_view_and_remembers_materials():
-    games = StockGameBatch([0])
+    games = StockCaptionBatch([0])
     (env,) = games.envs
     env._world[33, 31] = "table"
     env._world[28, 35] = "diamond"

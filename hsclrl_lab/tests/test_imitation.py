@@ -1,10 +1,11 @@
-"""The self-imitation buffer, against plain lists."""
+"""The buffers of rare steps, against plain lists."""
 
 import pytest
 import torch
 
+from hsclrl import Rollout
 from hsclrl_lab import imitation
-from hsclrl_lab.imitation import HORIZON, ImitationBuffer, RingBuffer
+from hsclrl_lab.imitation import HORIZON, ImitationBuffer, RingBuffer, SuccessBuffer
 
 
 def test_ring_buffer_keeps_the_newest_rows_in_order():
@@ -41,10 +42,27 @@ def test_buffer_keeps_the_steps_before_a_success_in_the_same_episode(
     buffer = ImitationBuffer(threshold=6)
     for start in range(0, 560, rollout):
         steps = slice(start, start + rollout)
-        buffer.store_trajectories({"id": step_ids[steps]}, rewards[steps], dones[steps])
+        ids = step_ids[steps]
+        buffer.store_rollout(Rollout({"id": ids}, ids, rewards[steps], {}, *2 * [dones[steps]]))
         if start == 280:
             state_dict = buffer.state_dict()
             buffer = ImitationBuffer(threshold=6)
             buffer.load_state_dict(state_dict)
     assert buffer.state_dict()["steps"]["id"].tolist() == expected[-capacity:]
     assert set(buffer.sample(20_000)["id"].tolist()) == set(expected[-capacity:])
+
+
+def test_success_buffer_samples_the_newest_successes_of_each_claim(monkeypatch):
+    monkeypatch.setattr(imitation, "SUCCESS_CAPACITY", 5)
+    torch.manual_seed(0)
+    buffer = SuccessBuffer()
+    expected = [[], [], []]
+    for step_id in range(1, 40):
+        truth = torch.zeros(2, 3, 3, dtype=torch.bool)
+        truth[1, 2] = torch.rand(3) < torch.tensor([0.7, 0.1, 0])
+        ids = torch.tensor([[-1, -1, -1], [-1, -1, step_id]])
+        buffer.store_rollout(Rollout({"truth": truth}, ids, None, {}, None, None))
+        for claim in truth[1, 2].nonzero():
+            expected[claim].append(step_id)
+        sampled = [set(row) for row in buffer.sample(200)["action"].view(3, -1).tolist()]
+        assert sampled == [set(ids[-4:]) or {0} for ids in expected]

@@ -16,14 +16,12 @@ from torch.testing import assert_close
 
 import train_crafter
 import train_mmhal
-from hsclrl import ColorEnv
-from hsclrl_lab.actor_critic import build_agent
 from hsclrl_lab.game import play
-from hsclrl_lab.game.engine.captions import ROUTE
+from hsclrl_lab.game.caption.statements import ROUTE
 from hsclrl_lab.game.settings import Settings
 from hsclrl_lab.migrations import mmhal as legacy_mmhal
 from hsclrl_lab.migrations.crafter import PlantMemory
-from hsclrl_lab.migrations.formats import rename_parameter
+from hsclrl_lab.migrations.formats import REMOVED_SETTINGS, rename_parameter
 from hsclrl_lab.runs.checkpoints import read_checkpoint
 from hsclrl_lab.runs.directory import is_finished, read_settings
 
@@ -36,9 +34,9 @@ pytestmark = [pytest.mark.usefixtures("fp32"), pytest.mark.filterwarnings("ignor
 
 @pytest.fixture(scope="module")
 def archives(tmp_path_factory):
-    """A directory with the unpacked archive of each format, in 1/ to 5/. Do not modify it."""
+    """A directory with the unpacked archive of each format, in 1/ to 6/. Do not modify it."""
     root = tmp_path_factory.mktemp("formats")
-    for version in "12345":
+    for version in "123456":
         (archive,) = Path(__file__).parent.glob(f"format_{version}.*")
         shutil.unpack_archive(archive, root / version)
     return root
@@ -52,7 +50,9 @@ def assert_same_updates(run_directory, expected, rename=rename_parameter):
     rows = read_rows(run_directory / "log.jsonl")[-len(expected["log"]) :]
     for row, expected_row in zip(rows, expected["log"], strict=True):
         assert row.pop("episodes", None) == expected_row.pop("episodes", None)
-        assert row == pytest.approx(expected_row, rel=1e-4, abs=1e-5)
+        assert {key: row[key] for key in expected_row} == pytest.approx(
+            expected_row, rel=1e-4, abs=1e-5
+        )
     weights = read_checkpoint(run_directory)["agent"]
     expected_weights = {rename(name): x for name, x in expected["weights"].items()}
     assert_close(
@@ -62,8 +62,8 @@ def assert_same_updates(run_directory, expected, rename=rename_parameter):
 
 @pytest.mark.parametrize(("name", "path"), [*INTERRUPTED_RUNS.items(), ("finished", "3/finished")])
 def test_crafter_agent_gives_the_stored_logits(name, path, archives):
-    actor = play.load(archives / path, calibrated=False).actor
-    logits, _ = actor.predict(load_expected(archives, "state"))
+    player = play.load(archives / path, calibrated=False)
+    logits, _ = player.predict(load_expected(archives, "state"))
     assert_close(logits.log_softmax(-1), load_expected(archives, name)["logits"], atol=1e-4, rtol=0)
 
 
@@ -76,7 +76,9 @@ def test_crafter_run_resumes_with_the_same_updates(name, path, archives, tmp_pat
     assert_same_updates(run_directory, load_expected(archives, name), rename)
 
 
-@pytest.mark.parametrize("path", ["4/replay", "4/pixels", "5/default", "5/pixels"])
+@pytest.mark.parametrize(
+    "path", "4/replay 4/pixels 5/default 5/pixels 6/default 6/pixels 6/as-printed".split()
+)
 def test_recent_format_resumes_with_the_same_updates(path, archives, tmp_path, interrupt_after):
     run_directory = shutil.copytree(archives / path, tmp_path / "run")
     for _ in range(2):
@@ -93,16 +95,18 @@ def test_crafter_run_finishes_and_passes_its_removed_settings_on(name, archives,
     child = tmp_path / "child"
     train_crafter.main(["--from", str(run_directory), "--steps=64", f"--out={child}", *ON_CPU])
     assert is_finished(run_directory) and is_finished(child)
-    assert (
-        read_settings(child, Settings).legacy == read_settings(run_directory, Settings).legacy != {}
+    parent_values, child_values = (
+        {key: read_settings(path, Settings).to_dict()[key] for key in REMOVED_SETTINGS}
+        for path in (run_directory, child)
     )
+    assert child_values == parent_values != REMOVED_SETTINGS
 
 
 @pytest.mark.parametrize(("version", "tau"), [("1", "0.2"), ("2", "0.1"), ("3", "0.1")])
 def test_finished_crafter_run_prints_its_stored_report(version, tau, archives, capsys, get_error):
     train_crafter.main(["--out", str(archives / version / "finished"), "--tau", tau])
     expected = (archives / version / "finished.txt").read_text().splitlines()
-    expected = {line for line in expected if not line.startswith("Run folder")}
+    expected = {line for line in expected if not line.startswith(("Run folder", "Its captions"))}
     output = capsys.readouterr().out
     assert ("focus=30.0" in output) == (version == "3")  # its default then, and removed since
     # The label now also names each setting whose default has changed.
@@ -116,7 +120,8 @@ def test_plain_run_opens_whatever_the_additions_defaults_were(archives, tmp_path
     header = json.loads((archives / "2/finished/settings.json").read_text())
     header["settings"]["plain"] = True
     (tmp_path / "settings.json").write_text(json.dumps(header))
-    assert Settings.from_options({"seed": 1}, read_settings(tmp_path, Settings)).plain
+    stored = read_settings(tmp_path, Settings)
+    assert stored.from_options({"seed": 1}, stored).plain
 
 
 def test_plant_memory_gives_the_stored_captions(archives):
@@ -131,14 +136,29 @@ def test_plant_memory_gives_the_stored_captions(archives):
         assert torch.equal(games.get_state(CPU)["caption"], expected)
 
 
-def test_state_dict_of_the_former_agent_loads_into_the_actor_critic(archives):
-    expected = load_expected(archives, "user_agent")
-    statements = ["Which colours are there?", *ColorEnv.STATEMENTS[1:]]
-    agent = build_agent(statements, ColorEnv.CLAIMS, 7, 3, 1, width=8)
-    agent.load_state_dict(expected["state_dict"])
-    output = agent(expected["state"])
-    assert_close(output.logits.log_softmax(-1), expected["logits"])
-    assert_close(output.values, expected["values"])
+def test_finished_run_of_format_6_prints_its_stored_report(archives, capsys):
+    train_crafter.main(["--out", str(archives / "6/finished")])
+    output = capsys.readouterr().out.splitlines()
+    expected = (archives / "6/finished.txt").read_text("utf-8").splitlines()
+    assert output[:13] + output[14:15] == expected[:13] + expected[14:15]
+    assert "a caption from game state, labels from the game's rules" in output[13]
+    assert {*expected[15].split(), "routes=False"} == set(output[15].split())
+
+
+def test_new_caption_run_trains_as_the_default_of_format_6_did(archives, tmp_path, interrupt_after):
+    arguments = "--preset caption --games 4 --width 8 --channels 2 --steps 1280".split()
+    interrupt_after(10, train_crafter.main, *arguments, "--out", tmp_path, *ON_CPU)
+    assert_same_updates(tmp_path, torch.load(archives / "6/expected/default.pt"), rename=str)
+
+
+def test_stored_default_of_format_6_is_not_taken_for_a_new_run(archives, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "crafter-default-seed=0-steps=1280-eval_episodes=2-games=4-channels=2-width=8"
+    stored = shutil.copytree(archives / "6/default", Path("runs", name))
+    arguments = "--games 4 --width 8 --channels 2 --eval-episodes 2 --steps 1280".split()
+    train_crafter.main([*arguments, *ON_CPU])
+    (new,) = set(Path("runs").iterdir()) - {stored}
+    assert type(read_settings(new, Settings)) is Settings and not is_finished(stored)
 
 
 @pytest.fixture
@@ -173,8 +193,8 @@ def test_mmhal_run_prints_its_stored_report_and_is_not_trained(enter_archive, ca
     train_mmhal.main(["--out", "mmhal-finished"])
     expected = Path("mmhal-finished.txt").read_text().splitlines()[1:-2]
     assert capsys.readouterr().out.splitlines()[:-2] == expected
-    assert "earlier method" in get_error(train_mmhal.main, "--out", "mmhal-interrupted")
-    assert "earlier method" in get_error(train_mmhal.main, "--from", "mmhal-finished")
+    assert "only the report and --ask" in get_error(train_mmhal.main, "--out", "mmhal-interrupted")
+    assert "only the report and --ask" in get_error(train_mmhal.main, "--from", "mmhal-finished")
 
 
 def test_mmhal_run_with_adapters_reports_and_answers(enter_archive, capsys, get_error):
@@ -187,7 +207,27 @@ def test_mmhal_run_with_adapters_reports_and_answers(enter_archive, capsys, get_
     assert all(" ".join(row) in output for row in rows)
     train_mmhal.main(["--out", "adapters", "--ask", "photo.png", "What is it?", "--device", "cpu"])
     assert capsys.readouterr().out.split() == Path("ask.txt").read_text("utf-8").split()
-    assert "earlier method" in get_error(train_mmhal.main, "--evaluate", "adapters")
+    assert "only the report and --ask" in get_error(train_mmhal.main, "--evaluate", "adapters")
+
+
+def test_mmhal_run_of_format_6_reports_answers_and_resumes(
+    enter_archive, capsys, monkeypatch, interrupt_after
+):
+    enter_archive("6")
+    monkeypatch.setattr("hsclrl_lab.mmhal.generator.MAX_DRAFT_TOKENS", 8)
+    train_mmhal.main(["--out", "mmhal-finished"])
+    expected = Path("mmhal-finished.txt").read_text().splitlines()[1:]
+    assert capsys.readouterr().out.splitlines() == expected
+    train_mmhal.main(
+        ["--out=mmhal-finished", "--device=cpu", "--ask", "photos/0.png", "What is it?"]
+    )
+    expected = Path("mmhal-finished-ask.txt").read_text("utf-8")
+    assert capsys.readouterr().out.split() == expected.split()
+    for _ in range(2):
+        arguments = "--out=mmhal-interrupted", "--triples=own.jsonl", "--device=cpu"
+        interrupt_after(2, train_mmhal.main, *arguments)
+    expected = torch.load("expected/mmhal-interrupted.pt")
+    assert_same_updates(Path("mmhal-interrupted"), expected, rename=str)
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hsclrl_lab.parallel import ThreadPool, run_data_parallel
+from hsclrl_lab.game.caption.parallel import run_data_parallel
+from hsclrl_lab.game.engine.threads import ThreadPool
 
 
 @pytest.mark.parametrize("worker_count", [0, 3])

@@ -5,20 +5,19 @@ import pytest
 import torch
 from helpers import CPU, get_statements
 
-from hsclrl_lab.game.engine import routes
+from hsclrl_lab.game.caption import routes
+from hsclrl_lab.game.caption.games import CaptionBatch
+from hsclrl_lab.game.caption.rotation import CaptionRotation
+from hsclrl_lab.game.caption.statements import BIN_EDGES, STATEMENTS, X_BINS, Y_BINS
 from hsclrl_lab.game.engine import world as w
-from hsclrl_lab.game.engine.captions import BIN_EDGES, STATEMENTS, X_BINS, Y_BINS
-from hsclrl_lab.game.engine.kernels import describe_world
 from hsclrl_lab.game.engine.rules import ITEMS
-from hsclrl_lab.game.games import GameBatch
-from hsclrl_lab.game.rotation import CaptionRotation
 
 SYMBOLS = {".": w.GRASS, "~": w.WATER, "#": w.STONE, "i": w.IRON, "T": w.TREE, "L": w.LAVA}
 
 
 def build_scene(*rows, facing=0):
     """Return a game in which `rows` lie in a world of water, with the player at "@"."""
-    games = GameBatch([0])
+    games = CaptionBatch([0])
     games.clear_memory(0)
     world = games.worlds[0]
     world["material"] = w.WATER
@@ -32,7 +31,7 @@ def build_scene(*rows, facing=0):
 
 
 def describe_game(games):
-    describe_world(games.worlds[0], games.observations[0])
+    games.describe_worlds(slice(1))
     return get_statements(games)
 
 
@@ -80,7 +79,7 @@ def test_remembered_plant_ripens_and_is_forgotten_when_seen_to_be_gone():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_distances_equal_those_of_a_flood_fill(seed):
-    world = GameBatch([seed]).worlds[0]
+    world = CaptionBatch([seed]).worlds[0]
     world["seen_material"] = world["material"]
     world["seen_sprite"] = w.NOTHING
     distances, _ = routes.find_routes(world)
@@ -97,7 +96,7 @@ def test_distances_equal_those_of_a_flood_fill(seed):
 
 @pytest.mark.parametrize(("x", "y"), [(32, 32), (0, 0), (63, 20), (5, 63)])
 def test_nearest_tiles_equal_those_of_a_search_of_the_whole_map(x, y):
-    games = GameBatch([1])
+    games = CaptionBatch([1])
     world = games.worlds[0]
     world["x"] = x
     world["y"] = y

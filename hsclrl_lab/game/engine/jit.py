@@ -4,8 +4,10 @@ numba compiles global constants and callees into a function, but checks only tha
 file for changes. So the cache directory is named after a digest of every file that they come from.
 """
 
+import inspect
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +17,21 @@ from crafter import constants
 from hsclrl_lab.files import compute_digest
 
 ENGINE = Path(__file__).parent
-SOURCES = [*sorted(ENGINE.glob("*.py")), constants.root / "data.yaml"]
-DIGEST = compute_digest(b"".join(path.read_bytes() for path in SOURCES))
 
 
-def set_thread_count(count: int) -> None:
-    """Set the number of threads of numba.prange, up to the number of cores."""
-    config: Any = numba.config
-    if config.THREADING_LAYER == "default":  # OpenMP busy-waits, and resets PyTorch's thread count
-        config.THREADING_LAYER = "workqueue"
-    numba.set_num_threads(min(count, config.NUMBA_NUM_THREADS))
+@cache
+def hash_sources(package_directory: Path) -> str:
+    paths = sorted({*ENGINE.glob("*.py"), *package_directory.glob("*.py")})
+    return compute_digest(b"".join(x.read_bytes() for x in [*paths, constants.root / "data.yaml"]))
 
 
-def jit(function: Callable, parallel: bool = False) -> Any:
-    """The compiled function releases the GIL. With `parallel`, its numba.prange uses threads."""
+def jit(function: Callable) -> Any:
+    """The compiled function releases the GIL. It may call the engine, and its own package."""
     config: Any = numba.config
     user_directory = config.CACHE_DIR  # from NUMBA_CACHE_DIR
-    config.CACHE_DIR = os.path.join(user_directory or ENGINE / "__pycache__", DIGEST)
+    digest = hash_sources(Path(inspect.getfile(function)).parent)
+    config.CACHE_DIR = os.path.join(user_directory or ENGINE / "__pycache__", digest)
     try:
-        return numba.njit(function, cache=True, nogil=True, parallel=parallel)
+        return numba.njit(function, cache=True, nogil=True)
     finally:
         config.CACHE_DIR = user_directory

@@ -80,13 +80,6 @@ def step_world(world: World, action: int) -> float:
 
 
 @jit
-def write_truth(world: World, truth: np.ndarray) -> None:
-    """For each action from `do` on, write whether the game would execute it: [K]."""
-    for claim in range(len(truth)):
-        truth[claim] = is_possible(world, DO + claim)
-
-
-@jit
 def get_neighbor(x: int, y: int, direction: int) -> tuple[int, int]:
     dx, dy = w.DIRECTIONS[direction]
     return x + dx, y + dy

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 from crafter import constants
 
+from hsclrl_lab.game.caption.routes import TARGETS, UNREACHABLE, find_routes, remember_view
 from hsclrl_lab.game.engine import world as w
 from hsclrl_lab.game.engine.drawing import VIEW_RADIUS_X, VIEW_RADIUS_Y
 from hsclrl_lab.game.engine.jit import jit
-from hsclrl_lab.game.engine.routes import TARGETS, UNREACHABLE, find_routes, remember_view
 from hsclrl_lab.game.engine.rules import DO
 from hsclrl_lab.game.engine.world import MATERIALS, World, get_tile
 
@@ -133,7 +133,7 @@ def write_caption(world: World, caption: np.ndarray) -> None:
 
 @jit
 def write_routes(world: World, caption: np.ndarray) -> None:
-    """21. Write which moves start a shortest route to each of ROUTED, and the route's length."""
+    """Write which moves start a shortest route to each of ROUTED, and the route's length."""
     distances, moves = find_routes(world)
     for index, target in enumerate(ROUTED_TARGETS):
         if distances[target] < UNREACHABLE:

@@ -1,4 +1,4 @@
-"""Crafter's V, L and caption encoder. They compute what the general ones do, faster."""
+"""The caption agent's V, L and caption encoder. They compute what the general ones do, faster."""
 
 from itertools import islice
 from typing import Any
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 import hsclrl
 from hsclrl_lab import hardware
-from hsclrl_lab.actor_critic import CaptionSum
 from hsclrl_lab.game.engine.drawing import TILE
 
 
@@ -43,8 +42,11 @@ class TextEncoder(hsclrl.LanguageModel):
         return self.output((features * (tokens > 0)[..., None]).amax(1))
 
 
-class CaptionEncoder(CaptionSum):
-    """19. With `statement_embeddings`, each statement adds a learned embedding to L's."""
+class CaptionEncoder(nn.Module):
+    """The sum of the embeddings [S, W] of the statements that hold [B, S] -> [B, W].
+
+    With `statement_embeddings`, each statement adds a learned embedding to L's.
+    """
 
     def __init__(self, statement_count: int, width: int, statement_embeddings: bool) -> None:
         super().__init__()
@@ -56,7 +58,7 @@ class CaptionEncoder(CaptionSum):
         if self.embeddings is not None:
             statements = statements + self.embeddings
         if not caption.is_cpu:  # where `nonzero` would synchronize
-            return super().forward(caption, statements)
+            return caption.float() @ statements
         # A sparse sum: only a tenth of the statements hold. NumPy finds them faster than PyTorch.
         flat_indices = np.flatnonzero(caption.numpy())
         rows, columns = map(torch.from_numpy, divmod(flat_indices, len(statements)))

@@ -8,7 +8,7 @@ from crafter import constants
 from torch import nn
 
 from hsclrl import State
-from hsclrl_lab.game.engine.captions import LOOKING, SIDES
+from hsclrl_lab.game.caption.statements import LOOKING, SIDES
 
 CLOCKWISE = ["above", "right", "below", "left"]
 AXES = ["same column", "same row"]
@@ -32,7 +32,7 @@ def build_permutations(texts: Sequence[str], sign: int) -> torch.Tensor:
 
 
 class CaptionRotation(nn.Module):
-    """22. A zombie behind the player is then one statement, whichever way the player looks."""
+    """A zombie behind the player is then one statement, whichever way the player looks."""
 
     def __init__(self, statements: Sequence[str]) -> None:
         super().__init__()

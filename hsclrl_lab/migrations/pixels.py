@@ -1,22 +1,23 @@
-"""The parts of the agent that acts on pixels alone, numbered as in docs/method.md.
+"""The agent of --preset no-caption in formats 5 and 6, which trained on the rules' labels."""
 
-Its cues are those of policy.py, with learned tile embeddings in place of the caption.
-"""
-
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from crafter import constants
 from torch import Tensor, nn
 
-from hsclrl import State, layer_init
-from hsclrl_lab.actor_critic import build_zero_init_head
-from hsclrl_lab.game.engine.captions import replace_underscores
-from hsclrl_lab.game.engine.drawing import TILE, VIEW_RADIUS_X, VIEW_RADIUS_Y
+from hsclrl import State, layer_init, list_texts
+from hsclrl_lab.game.agent import build_mlp, build_pooling_weights
+from hsclrl_lab.game.caption.agent import build_zero_init_head
+from hsclrl_lab.game.caption.encoders import CaptionEncoder, TextEncoder
+from hsclrl_lab.game.caption.games import CaptionBatch
+from hsclrl_lab.game.caption.policy import MOVES, CuePolicyHead, NoveltyHead
+from hsclrl_lab.game.caption.statements import CLAIMS, replace_underscores
+from hsclrl_lab.game.engine.drawing import HEIGHT, TILE, VIEW_RADIUS_X, VIEW_RADIUS_Y
 from hsclrl_lab.game.engine.rules import DO, FIRST_CRAFT
 from hsclrl_lab.game.engine.world import DIRECTIONS
-from hsclrl_lab.game.policy import MOVES, CuePolicyHead, NoveltyHead
 
 # The text in s: a statement for each entry of the state's craft_history.
 CRAFT_STATEMENTS = [f"did {replace_underscores(x)}" for x in constants.actions[FIRST_CRAFT:]]
@@ -27,36 +28,60 @@ TILE_SIZE = TILE * TILE * 3
 CUE_GAIN = 0.25
 
 
-def build_pooling_weights() -> Tensor:
-    """For each direction, five weightings of the tiles that lie that way: [4, 5, 63]."""
-    y, x = torch.cartesian_prod(
-        torch.arange(-VIEW_RADIUS_Y, VIEW_RADIUS_Y + 1),
-        torch.arange(-VIEW_RADIUS_X, VIEW_RADIUS_X + 1),
-    ).T
-    weights = []
-    for dx, dy in DIRECTIONS:
-        forward = x * dx + y * dy
-        lateral = (x * dy + y * dx).abs()
-        regions = [
-            (forward == 1) & (lateral == 0),  # the adjacent tile
-            (forward == 2) & (lateral == 0),  # the next one
-            (forward == 1) & (lateral == 1),  # the two diagonal ones
-            (forward > 0) * 0.5 ** (forward + lateral),  # the near tiles
-            (forward > 0) * 0.85 ** (forward + lateral),  # all of them
-        ]
-        weights.append(torch.stack(regions))
-    return nn.functional.normalize(torch.stack(weights), dim=-1)
+def build_pixel_parts(channels: int, width: int, policy_options: dict[str, Any]) -> dict[str, Any]:
+    extractor = TileFeatureExtractor(channels)
+    output_layer = layer_init(nn.Linear(extractor.output_size, width))
+    texts = list_texts(CRAFT_STATEMENTS, CLAIMS, len(constants.actions))
+    return {
+        "statements": CRAFT_STATEMENTS,
+        "feature_extractor": extractor,
+        "visual_encoder": nn.Sequential(output_layer, nn.LayerNorm(width)),
+        "language_model": TextEncoder(texts, width),
+        "caption_encoder": CaptionEncoder(len(CRAFT_STATEMENTS), width, False),
+        "policy_head": PixelPolicyHead(extractor.side_width, width, **policy_options),
+    }
 
 
-def build_mlp(*sizes: int) -> nn.Sequential:
-    layers = nn.Sequential()
-    for input_size, output_size in pairwise(sizes):
-        layers.extend([layer_init(nn.Linear(input_size, output_size)), nn.ReLU()])
-    return layers
+class CraftHistory(CaptionBatch):
+    """A state also has "craft_history": the "place" and "make" actions that changed a supply."""
+
+    def __init__(self, seeds: Sequence[int], *args: Any) -> None:
+        self.craft_history = np.zeros((len(seeds), len(CRAFT_STATEMENTS)), bool)
+        super().__init__(seeds, *args)
+
+    def get_state(self, device: torch.device) -> State:
+        history = torch.from_numpy(self.craft_history).to(device)
+        return super().get_state(device) | {"craft_history": history}
+
+    def clear_memory(self, env_index: int) -> None:
+        super().clear_memory(env_index)
+        self.craft_history[env_index] = False
+
+    def select_envs(self, mask: np.ndarray) -> None:
+        super().select_envs(mask)
+        self.craft_history = self.craft_history[mask]
+
+    def step_worlds(self, actions: np.ndarray, envs: slice) -> np.ndarray:
+        previous_frames = self.frames[envs].copy()
+        rewards = super().step_worlds(actions, envs)
+        self.record_crafts(actions, previous_frames, envs)
+        return rewards
+
+    def copy_stock_game(self, env: Any, image: np.ndarray) -> None:
+        previous_frames = self.frames.copy()
+        super().copy_stock_game(env, image)
+        action = constants.actions.index(env._player.action)
+        self.record_crafts(np.array([action]), previous_frames, slice(1))
+
+    def record_crafts(self, actions: np.ndarray, previous_frames: np.ndarray, envs: slice) -> None:
+        supplies = np.s_[:, HEIGHT : HEIGHT + TILE, 4 * TILE :]
+        has_changed = (self.frames[envs][supplies] != previous_frames[supplies]).any((1, 2, 3))
+        is_taken = actions[:, None] == np.arange(FIRST_CRAFT, len(constants.actions))
+        self.craft_history[envs] |= is_taken & has_changed[:, None]
 
 
 class TileFeatureExtractor(nn.Module):
-    """23. V's first layers: embed each tile, then pool the tiles on each side of the player.
+    """V's first layers: embed each tile, then pool the tiles on each side of the player.
 
     The sides share their weights, so what is learned of a tree on the left holds for one above.
     """
@@ -66,7 +91,7 @@ class TileFeatureExtractor(nn.Module):
         item_width = (channels + 1) // 2
         self.side_width = 2 * channels
         self.output_size = INVENTORY_TILE_COUNT * item_width + 6 * self.side_width + 2 * channels
-        self.pooling_weights = nn.Buffer(build_pooling_weights())
+        self.pooling_weights = nn.Buffer(build_pooling_weights()[:20].view(4, 5, -1))
         self.tile_layers = build_mlp(TILE_SIZE, channels, channels)
         self.item_layers = build_mlp(TILE_SIZE, item_width)
         self.side_layers = build_mlp(self.pooling_weights.shape[1] * channels, self.side_width)

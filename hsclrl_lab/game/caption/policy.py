@@ -1,4 +1,4 @@
-"""Crafter's policy head: the caption gives each action cues, whose weights the actions share."""
+"""The policy head: the caption gives each action features, whose weights the actions share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +8,8 @@ from crafter import constants
 from torch import Tensor, nn
 
 from hsclrl import State
-from hsclrl_lab.actor_critic import PolicyHead, build_zero_init_head
-from hsclrl_lab.game.engine.captions import (
+from hsclrl_lab.game.caption.agent import build_zero_init_head
+from hsclrl_lab.game.caption.statements import (
     ACTION_ACHIEVEMENTS,
     FACING,
     KINDS,
@@ -29,7 +29,7 @@ def get_statement_indices(statements: Iterable[str]) -> Tensor:
 
 
 class NoveltyHead(nn.Sequential):
-    """18. One logit for any claim that would unlock an achievement, one for the rest: [B, K].
+    """One logit for any claim that would unlock an achievement, one for the rest: [B, K].
 
     So a new tool is made at the first opportunity, because making the others was rewarded.
     """
@@ -45,9 +45,9 @@ class NoveltyHead(nn.Sequential):
 
 
 class CuePolicyHead(nn.Module):
-    """PolicyHead's logits, plus those of the cues that a subclass reads from the state.
+    """Logits from s, less L_HSCL, plus those of the action features that a subclass reads.
 
-    20. s is scaled by `gain`, which slows pi's learning relative to the other layers.
+    s is scaled by `gain`, which slows pi's learning relative to the other layers.
     """
 
     action_count = len(constants.actions)
@@ -60,16 +60,18 @@ class CuePolicyHead(nn.Module):
         self.soft_mask = soft_mask
         self.move_cues = move_cues
         self.claim_cues = claim_cues
-        self.base_head = PolicyHead(width, self.action_count, soft_mask)
+        self.base_head = build_zero_init_head(width, self.action_count)
 
     def forward(self, s: Tensor, state: State, action_losses: Tensor) -> Tensor:
         s = self.gain * s
-        logits = self.base_head(s, state, action_losses)  # [B, A]
+        logits = self.base_head(s)  # [B, A]
+        if self.soft_mask:
+            logits = logits - action_losses
         if self.move_cues:
             self.add_move_logits(logits, s, state)
         if self.claim_cues:
             self.add_claim_logits(logits, s, state, action_losses)
-        if "rotated_actions" in state:  # 22. rotate the moves back
+        if "rotated_actions" in state:  # rotate the moves back
             logits = logits.gather(1, state["rotated_actions"])
         return logits
 
@@ -100,7 +102,7 @@ class CaptionPolicyHead(CuePolicyHead):
         self.action_unlocked = get_statement_indices(f"unlocked {x}" for x in ACTION_ACHIEVEMENTS)
 
     def add_move_logits(self, logits: Tensor, s: Tensor, state: State) -> None:
-        """15. Each cue, such as "toward water", adds one logit to every move that has it.
+        """Each cue, such as "toward water", adds one logit to every move that has it.
 
         So what the policy learns moving left also applies to moving up.
         """
@@ -109,7 +111,7 @@ class CaptionPolicyHead(CuePolicyHead):
         logits[:, MOVES] += (has_cue.view(len(s), len(SIDES), -1) * cue_logits).sum(-1)
 
     def add_claim_logits(self, logits: Tensor, s: Tensor, state: State, losses: Tensor) -> None:
-        """18. What `do` is aimed at, and which claims, if true, would unlock an achievement."""
+        """What `do` is aimed at, and which claims, if true, would unlock an achievement."""
         caption = state["caption"]
         facing = caption[:, FACING : FACING + len(KINDS)]
         logits[:, DO] += 2 * (facing * self.target_head(s)).sum(-1)
