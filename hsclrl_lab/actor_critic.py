@@ -101,6 +101,7 @@ class ActorCriticConfig:
     hscl_weight: float = 1.0  # weight of line 7 in the loss
     value_weight: float = 0.5  # weight of the value loss
     entropy_weight: float = 0.01  # weight of the entropy bonus
+    barrier_weight: float = 0.0  # weight of the log barrier
     max_grad_norm: float = 0.5  # the gradient's norm is clipped to this
     imitation_weight: float = 0.0  # weight of the self-imitation loss
     imitation_threshold: float = 6.0  # the steps before a greater reward are imitated
@@ -119,6 +120,7 @@ class ActorCriticUpdater:
             "replay_loss": self.config.hscl_weight,
             "value_loss": self.config.value_weight,
             "entropy": -self.config.entropy_weight,
+            "log_barrier": self.config.barrier_weight,
             "imitation_loss": self.config.imitation_weight,
         }
 
@@ -154,8 +156,15 @@ class ActorCriticUpdater:
         return hsclrl.normalize_advantages(advantages, baseline), {"value_loss": value_loss}
 
     def compute_losses(self, agent: Any, rollout: Rollout, output: AgentOutput) -> Losses:
-        """The entropy, and on replayed steps, self-imitation's cross-entropy and line 7."""
-        losses = {"entropy": hsclrl.categorical(output.logits).entropy().mean()}
+        """The entropy, and on replayed steps, self-imitation's cross-entropy and line 7.
+
+        The log barrier, -log pi of each action that claims nothing, keeps every one of them in use.
+        Unlike the entropy's, its gradient does not vanish as a probability falls to 0.
+        """
+        policy = hsclrl.categorical(output.logits)
+        losses = {"entropy": policy.entropy().mean()}
+        if self.config.barrier_weight:
+            losses["log_barrier"] = -policy.logits[:, : -output.claim_losses.shape[1]].mean()
         samples = []
         if self.config.imitation_weight:
             self.imitation_buffer.store_rollout(rollout)

@@ -18,7 +18,9 @@ def orthogonalize(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Move the larger singular values to about 1, by three Newton-Schulz iterations."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T, dtype).T  # for the smaller Gram matrix
-    x = (matrix / (matrix.norm() + 1e-12)).to(dtype)
+    x = matrix / (matrix.norm() + 1e-12)
+    # An inactive unit's momentum decays to subnormal numbers, which are slow on Intel's CPUs.
+    x = nn.functional.hardshrink(x, 1e-8).to(dtype)
     for _ in range(3):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -53,10 +53,12 @@ def build_agent(settings: Settings) -> hsclrl.Agent:
     )
 
 
-def build_mlp(*sizes: int) -> nn.Sequential:
+def build_mlp(*sizes: int, negative_slope: float = 0.1) -> nn.Sequential:
+    """With a plain ReLU, a quarter of the units that read the inventory die."""
     layers = nn.Sequential()
     for input_size, output_size in pairwise(sizes):
-        layers.extend([layer_init(nn.Linear(input_size, output_size)), nn.ReLU()])
+        layers.append(layer_init(nn.Linear(input_size, output_size)))
+        layers.append(nn.LeakyReLU(negative_slope))
     return layers
 
 
@@ -98,7 +100,7 @@ class TileEncoder(nn.Module):
     """V: embed each tile, and pool the embeddings on each side of the player.
 
     The sides share their weights, so what is learned of a tree on the left holds for one above.
-    v is a summary [B, W], the four sides [B, 4 * SIDE_WIDTH], and which one the player faces [B, 4].
+    v joins a summary [B, W], the four sides [B, 4 * SIDE_WIDTH], and which is in front [B, 4].
     """
 
     def __init__(self, channels: int, width: int) -> None:

@@ -10,7 +10,7 @@ from hsclrl_lab.files import UserError
 from hsclrl_lab.runs.settings import Presets, RunSettings, option
 
 MAX_BATCH_SIZE = 65_536  # steps in an update, and in the replay buffer
-GAMMA_WARMUP_STEPS = 500_000
+GAMMA_WARMUP_STEPS = 2_000_000
 
 # Presets use the keys of settings.json, which are also the command-line options.
 NO_HSCL = {"hscl_weight": 0.0, "beta": 0.0, "soft_mask": False, "successes": 0}
@@ -20,10 +20,11 @@ NO_MUON = {"muon": False, "lr": 1e-3, "weight_decay": 0.0}
 PARTS = "actor_critic tile_encoder standardize action_features soft_mask".split()
 PAPER = dict.fromkeys(PARTS, False) | NO_MUON | {"imitation": 0.0, "successes": 0}
 PAPER |= {"rollout": 8, "gamma": 0.8, "initial_gamma": 1.0, "hscl_weight": 1.0}
+PAPER |= {"barrier_weight": 0.0}
 AS_PRINTED = PAPER | NO_BONUS | {"game_weight": 0.0, "beta": 1.0, "normalize_returns": False}
 # The settings that only the actor-critic reads.
 ACTOR_CRITIC_KEYS = """action_features soft_mask muon imitation success successes lam hscl_weight
-value_weight entropy_weight max_grad_norm""".split()
+value_weight entropy_weight barrier_weight max_grad_norm""".split()
 
 
 @dataclass(kw_only=True)
@@ -72,10 +73,8 @@ class Settings(CrafterSettings):
     }
 
     rollout: int = 4
-    gamma: float = 0.99
-    initial_gamma: float = option(
-        0.96, "if less than --gamma, it rises to that in 500k steps", 0, 1
-    )
+    gamma: float = 0.995
+    initial_gamma: float = option(0.97, "if less than --gamma, it rises to that in 2M steps", 0, 1)
     lr: float = option(5e-3, "learning rate")
     normalize_returns: bool = option(True, "without the actor-critic, normalize the returns")
 
@@ -91,10 +90,11 @@ class Settings(CrafterSettings):
     actor_critic: bool = option(True, "use a critic, GAE, an entropy bonus and gradient clipping")
     muon: bool = option(True, "use Muon for the hidden weight matrices")
     weight_decay: float = option(0.05, "decoupled weight decay of Muon's matrices", 0, 1)
-    gae_lambda: float = option(0.6, "lambda of GAE; 1 gives Monte Carlo returns", 0, 1, key="lam")
+    gae_lambda: float = option(0.7, "lambda of GAE; 1 gives Monte Carlo returns", 0, 1, key="lam")
     hscl_weight: float = option(0.1, "weight of line 7 in the loss")
     value_weight: float = option(0.5, "weight of the value loss")
     entropy_weight: float = option(0.01, "weight of the entropy bonus")
+    barrier_weight: float = option(0.01, "weight of the log barrier, which keeps actions in use")
     max_grad_norm: float = option(0.5, "the gradient's norm is clipped to this")
     imitation_weight: float = option(0.1, "weight of the self-imitation loss", key="imitation")
     imitation_threshold: float = option(6.0, "imitate the steps to a greater reward", key="success")
@@ -105,8 +105,8 @@ class Settings(CrafterSettings):
     # The reward
     game_weight: float = option(1.0, "weight of the game's own reward")
     achievement_bonus: float = option(1.0, "bonus weight of a reward for an achievement")
-    supply_bonus: float = option(0.15, "bonus weight of new pixels in a supply's slot")
-    item_set_bonus: float = option(0.03, "bonus weight of a set of materials and stations at hand")
+    supply_bonus: float = option(0.25, "bonus weight of new pixels in a supply's slot")
+    item_set_bonus: float = option(0.08, "bonus weight of a set of materials and stations at hand")
     vital_bonus: float = option(0.3, "reward per point of food, drink or energy gained")
     death_penalty: float = option(2.0, "subtracted from the reward when the player dies")
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError, read_json, write_jsonl
-from hsclrl_lab.game.settings import Settings
 from hsclrl_lab.runs import cli
 
 RESULTS = Path("data/results")
@@ -21,17 +20,66 @@ MMHAL = {
     "no-reinforce": "The verifier without pi",
     "default": "The full method",
 }
+# Each addition, in the order of the table, with the options that remove it from the default.
+ADDITIONS = {
+    "actor-critic": "",  # --preset paper removes it, and the rest
+    "tile-encoder": "--no-tile-encoder",
+    "muon": "--preset no-muon",
+    "standardized-texts": "--no-standardize",
+    "soft-mask": "--no-soft-mask",
+    "replayed-successes": "--successes 0",
+    "action-features": "--no-action-features",
+    "log-barrier": "--barrier-weight 0",
+    "self-imitation": "--imitation 0",
+}
+CAPTION_ABLATIONS = {
+    "default": "",
+    "reinforce": "--preset reinforce",
+    "no-hscl": "--preset no-hscl",
+    "no-hscl-reward": "--beta 0",
+    "no-mask": "--mask none",
+    "random-negatives": "--negatives random",
+    "no-imitation": "--imitation 0",
+    "no-routes": "--no-routes",
+    "no-rotation": "--no-egocentric",
+    "no-cues": "--no-cues",
+    "no-claim-cues": "--no-claim-cues",
+    "no-bonus": "--preset no-bonus",
+    "true-mask": "--mask true",
+    "long-rollouts": "--preset long-rollouts",
+    "no-baseline": "--preset no-baseline",
+    "no-centring": "--no-centring",
+    "no-own-vectors": "--no-own-vectors",
+    "f-reads-v": "--no-f-reads-s",
+    "no-muon": "--no-muon",
+}
+
+
+def list_short_rows() -> dict[str, str]:
+    """Return the options of each run of 250,000 steps. An addition's row lacks the later ones."""
+    removals = list(ADDITIONS.values())
+    names = [*list(ADDITIONS)[:-1], "default"]
+    rows = {name: " ".join(removals[index + 1 :]) for index, name in enumerate(names)}
+    ablations = {name: f"--preset {name}" for name in ("no-hscl", "no-bonus")}
+    return {"paper": "--preset paper"} | rows | ablations
 
 
 def list_commands(data: list[str]) -> dict[str, list[str]]:
-    """Return each run's script and options, by name."""
+    """Return each run's script and options, by the name of its summary."""
+    options = {f"crafter-250k-{name}": f"--steps 25e4 {x}" for name, x in list_short_rows().items()}
+    options |= {
+        f"crafter-1M-{name}": f"--preset {name}" for name in ("default", "no-hscl", "paper")
+    }
+    options["crafter-5M-default"] = "--steps 5e6"
+    for name, flags in CAPTION_ABLATIONS.items():
+        options[f"caption/crafter-1M-{name}"] = f"--preset caption {flags}"
+    options["caption/crafter-5M-default"] = "--preset caption --steps 5e6"
+
     rows = {f"mmhal-{preset}": ["train_mmhal", "--preset", preset, *data] for preset in MMHAL}
-    for millions, presets in ((1, list(Settings.PRESETS)), (5, ["default", "no-caption"])):
-        for preset in presets:
-            options = f"train_crafter --preset {preset} --steps {millions}e6 --workers 0"
-            rows[f"crafter-{millions}M-{preset}"] = options.split()
+    rows |= {name: ["train_crafter", "--workers=0", *x.split()] for name, x in options.items()}
     selected = [(row, seed) for seed in SEEDS for row in rows]
-    selected += [("crafter-1M-default", seed) for seed in range(len(SEEDS), 10)]
+    for row in ("crafter-1M-default", "caption/crafter-1M-default"):
+        selected += [(row, seed) for seed in range(len(SEEDS), 10)]
     return {f"{row}-seed{seed}": [*rows[row], f"--seed={seed}"] for row, seed in selected}
 
 
@@ -62,9 +110,8 @@ def main(argv: list[str] | None = None) -> None:
             command = [sys.executable, "-m", *selected[name], *options]
             if subprocess.call(command, env=os.environ | {"OMP_NUM_THREADS": "1"}):
                 return False
-            write_jsonl(
-                summary_path, [read_json(run_directory / "results.json")]
-            )  # one line keeps it small
+            summary = read_json(run_directory / "results.json")
+            write_jsonl(summary_path, [summary])  # one line keeps it small
         return True
 
     with ThreadPoolExecutor(args.jobs) as executor:

@@ -1,4 +1,4 @@
-"""Regenerate the tables in README.md and docs/results.md, and their figures, from data/results/."""
+"""Regenerate the tables in README.md and docs/, and their figures, from data/results/."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,13 @@ import numpy as np
 
 from hsclrl_lab.files import read_json
 from hsclrl_lab.game.report import COLUMNS, PAPER
-from hsclrl_lab.game.settings import Settings
-from hsclrl_lab.maintainers.rerun import MMHAL, RESULTS
+from hsclrl_lab.maintainers.rerun import (
+    ADDITIONS,
+    CAPTION_ABLATIONS,
+    MMHAL,
+    RESULTS,
+    list_short_rows,
+)
 from hsclrl_lab.mmhal import bench
 from hsclrl_lab.mmhal.evaluation import FILTERS
 from hsclrl_lab.mmhal.metrics import format_interval
@@ -18,6 +23,12 @@ from hsclrl_lab.mmhal.report import draw_price_curves
 from hsclrl_lab.runs import cli, plots
 
 OFFICIAL = "train_score_1m"
+PAGES = ("README.md", "docs/results.md", "docs/caption.md")
+PUBLISHED = {  # the official score, the trained agent's, and the protocol
+    "Achievement Distillation": ("21.8 ± 1.4", "", "1M steps; listed as using external knowledge"),
+    "Curious Replay": ("19.4 ± 1.6", "", "1M steps"),
+    "EMERALD": ("", "58.1", "10M steps, 256 episodes"),
+}
 BASELINES = FILTERS | {"confidence": "abstaining by confidence", "random": "abstaining at random"}
 
 
@@ -41,26 +52,30 @@ def get_values(runs: Sequence[dict[str, Any]], name: str, scale: float = 1) -> l
 
 
 def format_headline(paper_rows: Iterable[str]) -> str:
-    ours = {
-        "**Ours, 5M steps**": load_runs("crafter-5M-default"),
-        "**Ours, 1M steps**": load_runs("crafter-1M-default"),
-        "Ours from pixels alone, 5M steps": load_runs("crafter-5M-no-caption"),
-        "Ours from pixels alone, 1M steps": load_runs("crafter-1M-no-caption"),
+    """Only a run of 1M steps has an official score: a longer one decays its learning rate later."""
+    project_rows = {
+        "**Ours, 1M steps**": "crafter-1M-default",
+        "**Ours, 5M steps**": "crafter-5M-default",
+        "Ours with `--preset no-hscl`, 1M steps": "crafter-1M-no-hscl",
+        "Ours with `--preset paper`, 1M steps": "crafter-1M-paper",
     }
     rows = []
-    for label, runs in ours.items():
-        if runs:
-            score, reward, official = (
-                format_spread(get_values(runs, n)) for n in ("score", "reward", OFFICIAL)
-            )
-            ranges = (
-                {min(x), max(x)}
-                for x in (get_values(runs, "achievements"), get_values(runs, "depth"))
-            )
-            reached = [" to ".join(map(str, sorted(ends))) for ends in ranges]
-            rows.append([label, str(len(runs)), score, reward, *reached, official])
-    rows += [[f"Paper: {name}", "", *PAPER[name], ""] for name in paper_rows]
-    return format_markdown(["", "Seeds", *COLUMNS, "Official"], rows)
+    for label, name in project_rows.items():
+        runs = load_runs(name)
+        official, score, reward = (
+            format_spread(get_values(runs, key)) for key in (OFFICIAL, "score", "reward")
+        )
+        reached = [format_range(get_values(runs, key)) for key in ("achievements", "depth")]
+        official = official if "1M" in name else ""
+        rows.append([label, official, score, reward, *reached, f"{len(runs)} seeds, 500 episodes"])
+    for name, (official, score, protocol) in PUBLISHED.items():
+        rows.append([name, official, score, "", "", "", protocol])
+    rows += [[f"Paper: {name}", "", *PAPER[name], "its Tables 2 and 3"] for name in paper_rows]
+    return format_markdown(["", "Official (%)", *COLUMNS, "Protocol"], rows)
+
+
+def format_range(values: Sequence[float]) -> str:
+    return " to ".join(map(str, sorted({min(values), max(values)})))
 
 
 def format_difference(ours: Sequence[float], theirs: Sequence[float]) -> str:
@@ -77,31 +92,45 @@ def format_difference(ours: Sequence[float], theirs: Sequence[float]) -> str:
     return f"{difference:+.1f} [{difference - margin:+.1f}, {difference + margin:+.1f}]"
 
 
-def format_ablations(caption: bool) -> str:
-    """The presets with or without the caption, as differences from the first of them."""
-    presets = [
-        x for x in Settings.PRESETS if Settings.from_options({"preset": x}).caption == caption
-    ]
-    baseline = load_runs(f"crafter-1M-{presets[0]}")
-    rows = []
-    for preset in presets:
-        text, _ = Settings.PRESETS[preset]
-        runs = load_runs(f"crafter-1M-{preset}")
-        if runs:
-            row = [f"`{preset}`: {text}", ", ".join(f"{x:.1f}" for x in get_values(runs, "score"))]
-            for name in ("score", OFFICIAL):
-                ours = get_values(runs, name)
-                theirs = get_values(baseline, name)
-                row.append(
-                    format_spread(ours) if runs == baseline else format_difference(ours, theirs)
-                )
-            shares = [
-                format_spread(get_values(runs, name, 100))
-                for name in ("false_claim_rate", "claim_rate")
+def format_ablations(rows: dict[str, tuple[str, str]]) -> str:
+    """`rows` gives, by label, the name of its runs and of those that it is compared with, if any."""
+    cells = []
+    for label, (name, baseline_name) in rows.items():
+        runs = load_runs(name)
+        scores = get_values(runs, "score")
+        baseline_scores = get_values(load_runs(baseline_name), "score")
+        cells.append(
+            [
+                label,
+                ", ".join(f"{x:.1f}" for x in scores),
+                format_spread(scores),
+                format_difference(scores, baseline_scores) if baseline_name else "",
+                format_spread(get_values(runs, OFFICIAL)),
+                format_spread(get_values(runs, "false_claim_rate", 100)),
+                format_spread(get_values(runs, "claim_rate", 100)),
             ]
-            rows.append([*row, str(min(get_values(runs, "depth"))), *shares])
-    names = "Each seed", "Score", "Official", "Least depth", "False claims (%)", "Claims (%)"
-    return format_markdown(["", *names], rows)
+        )
+    names = "Each seed", "Score", "Difference", "In training", "False claims (%)", "Claims (%)"
+    return format_markdown(["", *names], cells)
+
+
+def format_additions() -> str:
+    """An addition is compared with the row above, and the last two rows with the default."""
+    labels = ["`paper`", *(f"+ {name.replace('-', ' ')}" for name in ADDITIONS)]
+    labels[-1] += ": **the default**"
+    labels += ["the default with `no-hscl`", "the default with `no-bonus`"]
+    names = [f"crafter-250k-{name}" for name in list_short_rows()]
+    baselines = ["", *names[:-2], names[-3]]
+    return format_ablations(dict(zip(labels, zip(names, baselines, strict=True), strict=True)))
+
+
+def format_caption_ablations() -> str:
+    default = "caption/crafter-1M-default"
+    rows = {"5M steps": ("caption/crafter-5M-default", ""), "1M steps": (default, "")}
+    for name, options in CAPTION_ABLATIONS.items():
+        if options:
+            rows[f"`{options}`"] = f"caption/crafter-1M-{name}", default
+    return format_ablations(rows)
 
 
 def load_systems(questions: str) -> tuple[dict[str, list[dict]], list[int]]:
@@ -160,66 +189,40 @@ def format_table1() -> str:
     return format_markdown(["By the proxy judge", *columns], rows)
 
 
+def draw_curves(ax: Any, rows: dict[str, str], metric: str, scale: float = 1) -> None:
+    """Draw a line for each seed, and a color for each of `rows`, which are by label."""
+    for index, (label, name) in enumerate(rows.items()):
+        for seed, run in enumerate(load_runs(name)):
+            millions = np.divide(run["curves"]["steps"], 1e6)
+            style = {"color": f"C{index}", "lw": 1, "label": None if seed else label}
+            ax.plot(millions, np.multiply(run["curves"][metric], scale), **style)
+    ax.set(xlabel="million steps", xlim=0, ylim=0)
+
+
 def draw_crafter(path: Path) -> None:
-    with plots.create_figure(path, (13, 5), 1, 3) as (score_ax, false_claim_ax, ablation_ax):
-        colors = {"default": "C0", "no-caption": "C1", "no-caption-no-hscl": "C2"}
-        lines = {}
-        for preset, color in colors.items():
-            for curves in (run["curves"] for run in load_runs(f"crafter-1M-{preset}")):
-                millions = np.divide(curves["steps"], 1e6)
-                style = {"color": color, "lw": 1}
-                (lines[preset],) = score_ax.plot(millions, curves["score"], **style)
-                false_claim_ax.plot(millions, np.multiply(curves["false_claim_rate"], 100), **style)
-        for name, dashes in (("Human experts", ":"), ("HSCL-RL, 1M steps", "--")):
-            level = float(PAPER[name][0].split()[0])
-            lines[f"Paper: {name}"] = score_ax.axhline(level, color="grey", ls=dashes)
-        score_ax.set(title="Score while training, a line a seed", xlabel="million steps", ylim=0)
-        score_ax.set(ylabel="score (%)")
-        false_claim_ax.set(
-            title="False claims while training",
-            ylabel="% of actions while awake",
-            xlabel="million steps",
-            ylim=0,
-        )
-        note = "Labels, the bonus and the default's caption come from game state: not like for like"
-        score_ax.figure.legend(
-            lines.values(), lines, loc="outside lower center", ncols=5, title=note
-        )
-        for preset in reversed(Settings.PRESETS):
-            scores = get_values(load_runs(f"crafter-1M-{preset}"), "score")
-            if scores:
-                ablation_ax.barh(preset, np.mean(scores), color=colors.get(preset, "lightgrey"))
-                ablation_ax.plot(scores, [preset] * len(scores), "k.", clip_on=False)
-        ablation_ax.set(title="Each seed at 1M", ymargin=0.01)
-        ablation_ax.set(xlabel="score (%)", ylabel="preset")
+    rows = {name: f"crafter-1M-{name}" for name in ("default", "no-hscl", "paper")}
+    with plots.create_figure(path, (10, 4), 1, 2) as (score_ax, false_claim_ax):
+        draw_curves(score_ax, rows, "score")
+        score_ax.set(title="Score while training, a line a seed", ylabel="score (%)")
+        draw_curves(false_claim_ax, rows, "false_claim_rate", 100)
+        false_claim_ax.set(title="False claims while training", ylabel="% of actions while awake")
+        false_claim_ax.legend(title="preset")
 
 
 def draw_learning_curve(path: Path) -> None:
-    labels = {
-        "crafter-5M-default": "Ours",
-        "crafter-5M-no-caption": "Ours from pixels alone",
-    }
     with plots.create_figure(path, (7, 4)) as (ax,):
-        for index, (row, label) in enumerate(labels.items()):
-            for seed, run in enumerate(load_runs(row)):
-                millions = np.divide(run["curves"]["steps"], 1e6)
-                style = {"color": f"C{index}", "lw": 1, "label": None if seed else label}
-                ax.plot(millions, run["curves"]["score"], **style)
+        draw_curves(ax, {"Ours": "crafter-5M-default"}, "score")
         for name, dashes in (("Human experts", ":"), ("HSCL-RL, 5M steps", "--")):
             level = float(PAPER[name][0].split()[0])
             ax.axhline(level, color="grey", ls=dashes, label=f"Paper: {name}")
-        ax.set(title="Crafter score of recent training episodes, a line a seed", xlim=0, ylim=0)
-        ax.set(xlabel="million steps", ylabel="score (%)")
-        ax.figure.legend(loc="outside lower center", ncols=2)
+        ax.set(title="Crafter score of recent training episodes, a line a seed", ylabel="score (%)")
+        ax.figure.legend(loc="outside lower center", ncols=3)
 
 
 @cli.report_errors()
 def main() -> None:
-    pages = {path: path.read_text("utf-8") for path in (Path("README.md"), Path("docs/results.md"))}
-    tables = {
-        "ablations": format_ablations(caption=True),
-        "pixels": format_ablations(caption=False),
-    }
+    pages = {path: path.read_text("utf-8") for path in map(Path, PAGES)}
+    tables = {"additions": format_additions(), "caption": format_caption_ablations()}
     tables["table1"] = format_table1()
     tables |= {
         name: format_mmhal_table(name) for name in ("questions", "descriptions", "benchmark")

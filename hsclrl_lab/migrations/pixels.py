@@ -92,9 +92,11 @@ class TileFeatureExtractor(nn.Module):
         self.side_width = 2 * channels
         self.output_size = INVENTORY_TILE_COUNT * item_width + 6 * self.side_width + 2 * channels
         self.pooling_weights = nn.Buffer(build_pooling_weights()[:20].view(4, 5, -1))
-        self.tile_layers = build_mlp(TILE_SIZE, channels, channels)
-        self.item_layers = build_mlp(TILE_SIZE, item_width)
-        self.side_layers = build_mlp(self.pooling_weights.shape[1] * channels, self.side_width)
+        self.tile_layers = build_mlp(TILE_SIZE, channels, channels, negative_slope=0)
+        self.item_layers = build_mlp(TILE_SIZE, item_width, negative_slope=0)
+        self.side_layers = build_mlp(
+            self.pooling_weights.shape[1] * channels, self.side_width, negative_slope=0
+        )
         self.facing_layer = layer_init(nn.Linear(channels, len(DIRECTIONS)))
 
     def forward(self, state: State) -> State:

@@ -18,7 +18,7 @@ Results = dict[str, Any]
 
 
 def read_settings[S: RunSettings](run_directory: Path, settings_type: type[S]) -> S:
-    """Return them in the type that the header selects: `settings_type`, or another of its script."""
+    """The header selects their type: `settings_type`, or another of the same script."""
     path = run_directory / "settings.json"
     if not path.exists():
         raise UserError(f"{run_directory} is not a run directory: it has no settings.json")

@@ -36,7 +36,8 @@ class TabularAgent(nn.Module):
         self.losses = nn.Parameter(torch.zeros(100))  # L_HSCL in each state
 
     def forward(self, state):
-        return AgentOutput(self.logits[state["x"]], None, None, self.values[state["x"]])
+        x = state["x"]
+        return AgentOutput(self.logits[x], self.losses[x, None], None, self.values[x])
 
     def act(self, state):
         return tensor([0]), tensor([0.0])
@@ -107,6 +108,13 @@ def test_entropy_bonus_ascends_the_entropy():
     train_tabular(CounterEnv(9), steps=1, agent=agent, entropy_weight=0.5)  # the advantage is 0
     (gradient,) = torch.autograd.grad(hsclrl.categorical(logits).entropy(), logits)
     assert_close(agent.logits[0], logits + 0.5 * gradient)
+
+
+def test_log_barrier_raises_an_unused_action_that_claims_nothing():
+    agent = TabularAgent()
+    agent.logits.data[0] = tensor([-30.0, 0])  # the entropy's gradient is about e^-30
+    train_tabular(CounterEnv(9), steps=1, agent=agent, barrier_weight=0.5)
+    assert agent.logits[0].tolist() == approx([-29.5, -0.5])
 
 
 def test_gradient_norm_is_clipped():

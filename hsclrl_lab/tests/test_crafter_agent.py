@@ -67,7 +67,7 @@ def test_moves_and_do_share_the_features_of_a_side():
 
 def test_gamma_rises_to_its_setting_and_never_exceeds_it():
     settings = Settings(initial_gamma=0.9, gamma=0.98)
-    gammas = [settings.get_gamma(count) for count in (0, 250_000, 500_000, 10**7)]
+    gammas = [settings.get_gamma(count) for count in (0, 10**6, 2 * 10**6, 10**7)]
     assert gammas == pytest.approx([0.9, 0.94, 0.98, 0.98])
     assert Settings(gamma=0.5).get_gamma(0) == 0.5
 

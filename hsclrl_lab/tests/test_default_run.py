@@ -120,8 +120,8 @@ def test_training_needs_only_frames_rewards_and_flags(train_weights, monkeypatch
 
 
 def test_training_loop_runs_in_8_files_and_1500_lines(train_weights, monkeypatch):
-    """That is Trainer, which drives hsclrl.train, and all that hsclrl.train calls but the engine."""
-    file_names = {ROOT / "hsclrl_lab/runs/trainer.py"}
+    """That is every file that hsclrl.train executes, but the engine's."""
+    file_names = set()
     original = hsclrl.train
 
     def trace_train(*args):

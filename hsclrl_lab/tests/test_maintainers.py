@@ -14,7 +14,7 @@ from hsclrl_lab.maintainers import rerun, tables
 def test_regenerated_tables_equal_those_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / rerun.RESULTS, rerun.RESULTS)
-    pages = {name: (ROOT / name).read_text("utf-8") for name in ("README.md", "docs/results.md")}
+    pages = {name: (ROOT / name).read_text("utf-8") for name in tables.PAGES}
     Path("docs").mkdir()
     for name, text in pages.items():
         Path(name).write_text(re.sub(r"(-->\n)(\|.*\n)+", r"\1", text), "utf-8")
@@ -32,7 +32,9 @@ def test_ablation_interval_is_students():
 def test_rerun_skips_finished_runs_and_passes_coco_to_mmhal_only(tmp_path, monkeypatch, get_error):
     monkeypatch.chdir(tmp_path)
     rerun.RESULTS.mkdir(parents=True)
-    (rerun.RESULTS / "crafter-1M-default-seed0.json").touch()
+    (rerun.RESULTS / "caption").mkdir()
+    for name in "crafter-250k crafter-1M caption/crafter-1M caption/crafter-5M".split():
+        (rerun.RESULTS / f"{name}-default-seed0.json").touch()
     commands = []
     monkeypatch.setattr(
         rerun.subprocess, "call", lambda command, env: commands.append(command) or 1
