@@ -36,7 +36,7 @@ class Factory:
         settings = self.settings
         if not settings.muon:
             return torch.optim.Adam(agent.parameters(), settings.lr)
-        hidden = [agent.visual_encoder, agent.policy_head.hidden_layers]
+        hidden: list[Any] = [agent.visual_encoder, agent.policy_head.hidden_layers]
         arguments = agent, hidden, settings.lr, settings.weight_decay
         return Muon(*arguments, self.pool.parallel_map, scale=MUON_SCALE)
 

@@ -19,8 +19,10 @@ NO_BONUS = dict.fromkeys([*BONUSES, "death_penalty"], 0.0)
 NO_MUON = {"muon": False, "lr": 1e-3, "weight_decay": 0.0}
 PARTS = "actor_critic tile_encoder standardize action_features soft_mask".split()
 PAPER = dict.fromkeys(PARTS, False) | NO_MUON | {"imitation": 0.0, "successes": 0}
-PAPER |= {"rollout": 8, "gamma": 0.8, "initial_gamma": 1.0, "hscl_weight": 1.0}
-PAPER |= {"barrier_weight": 0.0}
+PAPER |= {"barrier_weight": 0.0, "hscl_weight": 1.0, "initial_gamma": 1.0}
+PAPER |= {"rollout": 16, "gamma": 0.85, "tau": 1.0}
+# With the default's weights, REINFORCE settles on collecting saplings.
+PAPER |= {"achievement_bonus": 1.0, "supply_bonus": 0.0, "vital_bonus": 0.0, "death_penalty": 0.0}
 AS_PRINTED = PAPER | NO_BONUS | {"game_weight": 0.0, "beta": 1.0, "normalize_returns": False}
 # The settings that only the actor-critic reads.
 ACTOR_CRITIC_KEYS = """action_features soft_mask muon imitation success successes lam hscl_weight
@@ -72,10 +74,10 @@ class Settings(CrafterSettings):
         "caption": ("another agent, which reads game state; it has its own --help", {}),
     }
 
-    rollout: int = 4
-    gamma: float = 0.995
+    rollout: int = 8
+    gamma: float = 0.99
     initial_gamma: float = option(0.97, "if less than --gamma, it rises to that in 2M steps", 0, 1)
-    lr: float = option(5e-3, "learning rate")
+    lr: float = option(6e-3, "learning rate")
     normalize_returns: bool = option(True, "without the actor-critic, normalize the returns")
 
     # The agent
@@ -90,24 +92,24 @@ class Settings(CrafterSettings):
     actor_critic: bool = option(True, "use a critic, GAE, an entropy bonus and gradient clipping")
     muon: bool = option(True, "use Muon for the hidden weight matrices")
     weight_decay: float = option(0.05, "decoupled weight decay of Muon's matrices", 0, 1)
-    gae_lambda: float = option(0.7, "lambda of GAE; 1 gives Monte Carlo returns", 0, 1, key="lam")
+    gae_lambda: float = option(0.75, "lambda of GAE; 1 gives Monte Carlo returns", 0, 1, key="lam")
     hscl_weight: float = option(0.1, "weight of line 7 in the loss")
     value_weight: float = option(0.5, "weight of the value loss")
-    entropy_weight: float = option(0.01, "weight of the entropy bonus")
-    barrier_weight: float = option(0.01, "weight of the log barrier, which keeps actions in use")
+    entropy_weight: float = option(0.004, "weight of the entropy bonus")
+    barrier_weight: float = option(0.004, "weight of the log barrier, which keeps actions in use")
     max_grad_norm: float = option(0.5, "the gradient's norm is clipped to this")
     imitation_weight: float = option(0.1, "weight of the self-imitation loss", key="imitation")
-    imitation_threshold: float = option(6.0, "imitate the steps to a greater reward", key="success")
+    imitation_threshold: float = option(9.0, "imitate the steps to a greater reward", key="success")
     replayed_successes: int = option(
         2, "past successes of each claim that line 7 replays in an update", 0, 64, key="successes"
     )
 
     # The reward
     game_weight: float = option(1.0, "weight of the game's own reward")
-    achievement_bonus: float = option(1.0, "bonus weight of a reward for an achievement")
+    achievement_bonus: float = option(2.0, "bonus weight of a reward for an achievement")
     supply_bonus: float = option(0.25, "bonus weight of new pixels in a supply's slot")
     item_set_bonus: float = option(0.08, "bonus weight of a set of materials and stations at hand")
-    vital_bonus: float = option(0.3, "reward per point of food, drink or energy gained")
+    vital_bonus: float = option(0.2, "reward per point of food, drink or energy gained")
     death_penalty: float = option(2.0, "subtracted from the reward when the player dies")
 
     def __post_init__(self) -> None:

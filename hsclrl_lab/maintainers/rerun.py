@@ -56,7 +56,7 @@ CAPTION_ABLATIONS = {
 
 
 def list_short_rows() -> dict[str, str]:
-    """Return the options of each run of 250,000 steps. An addition's row lacks the later ones."""
+    """Return the options of each run of 200,000 steps. An addition's row lacks the later ones."""
     removals = list(ADDITIONS.values())
     names = [*list(ADDITIONS)[:-1], "default"]
     rows = {name: " ".join(removals[index + 1 :]) for index, name in enumerate(names)}
@@ -66,7 +66,7 @@ def list_short_rows() -> dict[str, str]:
 
 def list_commands(data: list[str]) -> dict[str, list[str]]:
     """Return each run's script and options, by the name of its summary."""
-    options = {f"crafter-250k-{name}": f"--steps 25e4 {x}" for name, x in list_short_rows().items()}
+    options = {f"crafter-200k-{name}": f"--steps 2e5 {x}" for name, x in list_short_rows().items()}
     options |= {
         f"crafter-1M-{name}": f"--preset {name}" for name in ("default", "no-hscl", "paper")
     }

@@ -119,7 +119,7 @@ def format_additions() -> str:
     labels = ["`paper`", *(f"+ {name.replace('-', ' ')}" for name in ADDITIONS)]
     labels[-1] += ": **the default**"
     labels += ["the default with `no-hscl`", "the default with `no-bonus`"]
-    names = [f"crafter-250k-{name}" for name in list_short_rows()]
+    names = [f"crafter-200k-{name}" for name in list_short_rows()]
     baselines = ["", *names[:-2], names[-3]]
     return format_ablations(dict(zip(labels, zip(names, baselines, strict=True), strict=True)))
 

@@ -58,8 +58,9 @@ def test_walkthrough_runs_and_supports_its_claims(tmp_path, monkeypatch, capsys)
 @pytest.mark.slow
 @pytest.mark.parametrize("index", range(len(list_code_blocks(USAGE))))
 def test_usage_example_runs(index, crafter_run, tmp_path, monkeypatch):
-    if "gymnasium" in list_code_blocks(USAGE)[index]:
-        pytest.importorskip("gymnasium")
+    for text, module in {"gym": "gymnasium", "sb3": "stable_baselines3"}.items():
+        if text in list_code_blocks(USAGE)[index]:
+            pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(crafter_run, "runs/early")
     shutil.copytree(ROOT / "data/results/agent", "data/results/agent")

@@ -70,7 +70,7 @@ def test_sigint_saves_a_checkpoint_after_the_output_pipe_has_closed(tmp_path):
     time.sleep(1.5)  # the progress bar is redrawn every second
     process.send_signal(signal.SIGINT)
     process.wait(60)
-    assert read_checkpoint(tmp_path)["step"] == 4 * len(read_rows(tmp_path / "log.jsonl"))
+    assert read_checkpoint(tmp_path)["step"] == 8 * len(read_rows(tmp_path / "log.jsonl"))
 
 
 def test_non_finite_loss_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, get_error):
@@ -94,7 +94,7 @@ def test_nan_weight_is_never_saved_or_reported(update_index, tmp_path, monkeypat
     step = Muon.step
     counter = itertools.count()
     monkeypatch.setattr(Muon, "step", step_and_corrupt)
-    assert get_error(main, *TINY, "--steps", 64, "--out", tmp_path).endswith("not finite")
+    assert get_error(main, *TINY, "--steps", 128, "--out", tmp_path).endswith("not finite")
     assert not (tmp_path / "results.json").exists()
     assert not (tmp_path / "checkpoint.pt").exists()
 

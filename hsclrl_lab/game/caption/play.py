@@ -26,7 +26,7 @@ class CaptionPlayer(Player):
     def continue_episode(self, env: Any, image: np.ndarray) -> Move:
         """The caption remembers the tiles that have been in view."""
         if env._player not in self.episodes:
-            game = self.override_settings(stock_game=False).build_games([0], evaluation=False)
+            game: Any = self.override_settings(stock_game=False).build_games([0], evaluation=False)
             game.clear_memory(0)
             self.episodes[env._player] = game
         game = self.episodes[env._player]
