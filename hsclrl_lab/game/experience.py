@@ -39,7 +39,7 @@ ACHIEVEMENT_THRESHOLD = 0.25
 
 STATEMENTS = [f"did {action}" for action in ACTIONS[FIRST_CLAIM:]]
 STATEMENTS += [f"regained {vital}" for vital in ("food", "drink", "energy")]
-HASH_COUNT = 251
+HASH_COUNT = 509  # a test checks that no two contents of a slot collide
 HASH_WEIGHTS = np.random.RandomState(1).randint(1, 1000, TILE * TILE * 3).astype(np.int32)
 TRIAL_SUCCESSES = 30  # after this many, a claim's false labels have their full weight
 
