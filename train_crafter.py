@@ -99,7 +99,7 @@ def run_experiment(
     """`source_directory` is the run whose weights are evaluated or trained further."""
     settings = factory.settings
     torch.manual_seed(settings.seed)
-    agent = factory.build_agent()
+    agent = factory.build_agent()  # an hsclrl.Agent, from hsclrl_lab/game/agent.py
     source = checkpoints.read_source_checkpoint(source_directory, run_directory, settings)
     if source:
         checkpoints.load_weights(agent, source["agent"])

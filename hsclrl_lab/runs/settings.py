@@ -117,7 +117,9 @@ class RunSettings(hsclrl.Settings):
 
     def format_label(self) -> str:
         """Return the preset, the seed and what differs from it: "no-mask seed=0 tau=0.2"."""
-        defaults = self.from_options({"preset": self.preset}).to_dict()
+        defaults = self.from_dict(
+            self.expand_presets(self.preset) | {"preset": self.preset}
+        ).to_dict()
         changes = {key: value for key, value in self.to_dict().items() if value != defaults[key]}
         pairs = ({"seed": self.seed} | changes).items()
         return " ".join([self.preset, *(f"{key}={value}" for key, value in pairs)])

@@ -94,7 +94,7 @@ def test_nan_weight_is_never_saved_or_reported(update_index, tmp_path, monkeypat
     step = Muon.step
     counter = itertools.count()
     monkeypatch.setattr(Muon, "step", step_and_corrupt)
-    assert get_error(main, *TINY, "--steps", 128, "--out", tmp_path).endswith("not finite")
+    assert "not finite" in get_error(main, *TINY, "--steps", 128, "--out", tmp_path)
     assert not (tmp_path / "results.json").exists()
     assert not (tmp_path / "checkpoint.pt").exists()
 
