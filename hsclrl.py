@@ -238,7 +238,7 @@ def normalize_advantages(advantages: Tensor, baseline: Any = 0) -> Tensor:
 
 
 def reinforce_loss(log_probs: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
-    """Line 14 and section 3.2.3, grad J = E[grad log pi(a | s) * R]: two of [...] -> a scalar."""
+    """Line 14 and section 3.2.3, grad J = E[grad log pi(a | s) * R]: two of [...] -> a mean."""
     if log_probs.shape != returns.shape:
         raise ValueError(f"returns must be {list(log_probs.shape)}, got {list(returns.shape)}")
     return -(log_probs * returns.detach()).mean()
@@ -377,7 +377,7 @@ def average_losses(losses: Tensor, weights: Tensor) -> Tensor:
 def categorical(logits: Tensor) -> Categorical:
     """pi = softmax(logits): [B, A]. An action whose logit is -inf is masked."""
     if logits.is_cpu and not logits.amax(-1).isfinite().all():  # on a GPU, `sample` checks it
-        raise FloatingPointError("the policy's logits are not finite: a state or a weight is not")
+        raise FloatingPointError("logits are not finite: a row is all masked, or an input is NaN")
     return Categorical(logits=logits, validate_args=False)
 
 
@@ -493,22 +493,30 @@ def train(
     """
     if settings.rollout < 1:
         raise ValueError(f"rollout must be at least 1, got {settings.rollout}")
+    if steps != int(steps):
+        raise ValueError(f"steps must be a whole number, got {steps}")
+    steps = int(steps)
     if buffer is None:
         buffer = build_buffer(settings)  # line 1
     state = copy_state(env.reset())  # line 8
+    env_device = next(iter(state.values())).device
+    device = next(agent.parameters()).device if isinstance(agent, nn.Module) else env_device
+    state = copy_state(state, device)
     done = torch.tensor(True)
     while steps > 0:  # line 9; episodes continue across rollouts
         boundaries = done.int()  # of episodes in this rollout, in each environment
         validate = True
         for n in range(1, min(max(settings.rollout, settings.max_rollout), steps) + 1):  # line 10
             action, loss = agent.act(state)  # line 11
-            next_state, *outcome = env.step(action)  # line 12
-            task_reward, terminated, truncated = map(torch.as_tensor, outcome[:3])
-            state.update(*outcome[3:])  # labels that only acting reveals, if there are any
-            reward = hscl_reward(loss, task_reward, settings.beta)  # line 12
-            buffer.add(state, action, reward, next_state, terminated != 0, truncated != 0)  # 13
-            state = copy_state(next_state)  # line 15
-            done = terminated.logical_or(truncated).cpu()
+            next_state, *outcome = env.step(action.to(env_device))  # line 12
+            next_state = copy_state(next_state, device)
+            task_reward, *flags = map(to_tensor, outcome[:3])
+            terminated, truncated = ((x != 0).expand_as(loss) for x in flags)
+            state |= copy_state(dict(*outcome[3:]), device)  # any labels that acting revealed
+            reward = hscl_reward(loss, task_reward.to(device), settings.beta)  # line 12
+            buffer.add(state, action, reward, next_state, terminated, truncated)  # line 13
+            state = next_state  # line 15
+            done = (terminated | truncated).cpu()
             boundaries = boundaries + done
             if done.any():  # lines 16 and 8
                 state = reset_finished(env, state, done, validate)
@@ -525,14 +533,19 @@ def build_buffer(settings: Settings) -> ReplayBuffer:
     return ReplayBuffer(max(settings.rollout, settings.max_rollout, replay_capacity))
 
 
-def copy_state(state: State) -> State:
+def to_tensor(x: Any) -> Tensor:
+    """A tensor cannot share a NumPy array with a negative stride, such as image[..., ::-1]."""
+    return torch.as_tensor(x.copy() if hasattr(x, "strides") else x)
+
+
+def copy_state(state: State, device: torch.device | None = None) -> State:
     """An environment may overwrite its tensors or arrays in place."""
-    return {name: torch.as_tensor(x).clone() for name, x in state.items()}
+    return {name: to_tensor(x).to(device, copy=True) for name, x in state.items()}
 
 
 def reset_finished(env: VectorEnv, state: State, done: Tensor, validate: bool) -> State:
     """Reset the environments that are `done`. With `validate`, raise if any other one changed."""
-    new_state = copy_state(env.reset())
+    new_state = copy_state(env.reset(), next(iter(state.values())).device)
     if validate:
         changes = [(new_state[name] != x) & (x == x) for name, x in state.items()]  # NaN != NaN
         if torch.stack([x.reshape(len(x), -1).amax(1) for x in changes]).cpu()[:, ~done].any():

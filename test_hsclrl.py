@@ -647,6 +647,33 @@ def test_environment_may_return_numpy_arrays_and_bool_rewards():
     assert log["reward"] == approx(6 / 7, abs=0.15)  # a uniform policy names a color that often
 
 
+def test_environment_may_return_negative_strides_and_a_scalar_flag_and_steps_may_be_a_float():
+    class ScalarFlagEnv(NumpyColorEnv):
+        def get_state(self):
+            return {name: x[..., ::-1] for name, x in super().get_state().items()}
+
+        def step(self, actions):
+            return *super().step(actions)[:3], False
+
+    def read_shape(agent, optimizer, settings, buffer, n):
+        return buffer.newest(n)[5].shape
+
+    logs = train(build_agent(), ScalarFlagEnv(8), None, Settings(), 1.6e1, update_fn=read_shape)
+    assert list(logs) == [(16, 8)]
+
+
+def test_row_with_every_action_masked_is_reported():
+    with pytest.raises(FloatingPointError, match="a row is all masked"):
+        hsclrl.categorical(tensor([[0, -math.inf], [-math.inf, -math.inf]]))
+
+
+@needs_cuda
+def test_agent_on_cuda_trains_in_an_environment_on_the_cpu():
+    agent = build_agent().cuda()
+    (log,) = train(agent, ColorEnv(), torch.optim.Adam(agent.parameters()), Settings(), steps=16)
+    assert log["hscl_loss"] > 0
+
+
 class NanCaptionEnv(ColorEnv):
     def step(self, actions):
         state, *outcome = super().step(actions)
@@ -657,7 +684,7 @@ class NanCaptionEnv(ColorEnv):
 def test_nan_in_a_state_is_not_reported_as_a_bad_reset():
     env = NanCaptionEnv()
     env.reset = lambda: env.get_state()
-    with pytest.raises(FloatingPointError, match="a state or a weight"):
+    with pytest.raises(FloatingPointError, match="an input is NaN"):
         next(train(build_agent(), env, None, Settings(), steps=9))
 
 
@@ -691,6 +718,7 @@ INVALID_CALLS = {
     "not NaN": lambda: VisualEncoder(3, 1, 4, 8)(torch.full((1, 3, 3, 3), math.nan)),
     "actions=2 claims, got 6": lambda: Agent([], ColorEnv.CLAIMS, 2, 3, 1),
     "truth must be": lambda: build_agent().evaluate_actions(ColorEnv(4).reset() | {"truth": X}, X),
+    "steps must be a whole number": lambda: record_rollouts(CounterEnv(2), 2.5),
     "label_weights must be": lambda: hsclrl.average_losses(X[:, None], X),
     "rollout must be at least 1": lambda: record_rollouts(CounterEnv(2), 3, rollout=-1),
     "was not done": lambda: next(train(build_agent(), ResetAllEnv(), None, Settings(), 9)),

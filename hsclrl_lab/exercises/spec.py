@@ -13,7 +13,6 @@ import hsclrl
 
 
 def normalize_gradient(x: Tensor | None) -> list[float]:
-    """A sum and a mean over the steps differ by a factor, which the learning rate absorbs."""
     assert x is not None and x.any(), "there is no gradient"
     return (x / x.norm()).flatten().tolist()
 
@@ -66,6 +65,8 @@ def test_exercise_5_reinforce_loss() -> None:
     returns = tensor([[1.0, 2], [-2, 4]], requires_grad=True)
     hsclrl.reinforce_loss(log_probs, returns).backward()
     assert normalize_gradient(log_probs.grad) == approx([-0.2, -0.4, 0.4, -0.8])
+    loss = hsclrl.reinforce_loss(log_probs, returns).item()
+    assert loss == approx(0.75), "take the mean: a sum would outweigh line 7 in `update`"
     assert returns.grad is None, "the returns are constants to the policy gradient"
 
 
@@ -102,4 +103,6 @@ def test_exercise_6_update() -> None:
     assert normalize_gradient(agent.log_probs) == approx(normalize_gradient(returns), abs=1e-5)
     is_trained = (agent.losses < 1).tolist()
     assert is_trained == [4 <= x < 10 for x in range(12)], "line 7 must be minimized too"
+    step_sizes = agent.log_probs[4, 0].item(), 1 - agent.losses[4].item()
+    assert step_sizes == approx((1 / 6, 1 / 6)), "each term is a mean over the rollout's 6 steps"
     assert (log["reward"], log["hscl_loss"]) == approx((1.5, 1))

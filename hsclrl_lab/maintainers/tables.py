@@ -93,7 +93,7 @@ def format_difference(ours: Sequence[float], theirs: Sequence[float]) -> str:
 
 
 def format_ablations(rows: dict[str, tuple[str, str]]) -> str:
-    """`rows` gives, by label, the name of its runs and of those that it is compared with, if any."""
+    """`rows` gives, by label, the names of its runs and of their baseline, which may be empty."""
     cells = []
     for label, (name, baseline_name) in rows.items():
         runs = load_runs(name)

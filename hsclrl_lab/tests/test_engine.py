@@ -1,6 +1,7 @@
 """The compiled engine against the stock game, and the captions and labels against its rules."""
 
 import copy
+import os
 import shutil
 import subprocess
 import sys
@@ -99,16 +100,25 @@ def test_rng_matches_numpy():
 
 
 @pytest.mark.slow
-def test_editing_a_constant_in_world_py_invalidates_the_numba_cache(tmp_path):
+@pytest.mark.parametrize("unwritable", ["nothing", "package", "package and home"])
+def test_editing_a_constant_in_world_py_invalidates_the_numba_cache(unwritable, tmp_path):
+    """A file where a directory belongs stops even root from writing there."""
     ignore = shutil.ignore_patterns("__pycache__", "tests")
     shutil.copytree(ROOT / "hsclrl_lab", tmp_path / "hsclrl_lab", ignore=ignore)
+    if "package" in unwritable:
+        (tmp_path / "hsclrl_lab/game/engine/__pycache__").touch()
+    if "home" in unwritable:
+        (tmp_path / "cache").touch()
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
     code = """from hsclrl_lab.game.engine import rules
 print(rules.get_neighbor(0, 0, 0), len(rules.get_neighbor.stats.cache_hits))"""
 
     def run_code():
-        return subprocess.check_output([sys.executable, "-Bc", code], cwd=tmp_path, text=True)
+        command = [sys.executable, "-Bc", code]
+        return subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
 
-    assert [run_code(), run_code()] == ["(-1, 0) 0\n", "(-1, 0) 1\n"]
+    hit_count = int("home" not in unwritable)
+    assert [run_code(), run_code()] == ["(-1, 0) 0\n", f"(-1, 0) {hit_count}\n"]
     path = tmp_path / "hsclrl_lab/game/engine/world.py"
     path.write_text(path.read_text().replace("DIRECTIONS = ((-1, 0)", "DIRECTIONS = ((-2, 0)"))
     assert run_code() == "(-2, 0) 0\n"

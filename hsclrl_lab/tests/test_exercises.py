@@ -45,14 +45,14 @@ def accumulate_in_place(rewards, dones, gamma):
     return rewards.copy_(accumulate_backward(rewards, dones, gamma))
 
 
-def build_update(line_7=1, zero_grad=True, whole_buffer=False, truncation=True):
+def build_update(line_7=1, zero_grad=True, whole_buffer=False, truncation=True, reduce=torch.mean):
     def update(agent, optimizer, settings, buffer, n):
         s, a, r, _, terminated, truncated = buffer.newest(len(buffer) if whole_buffer else n)
         returns = sum_forward(r, terminated | truncated & truncation, settings.gamma)
         log_probs, loss = agent.evaluate_actions(hsclrl.flatten_states(s), a.flatten())
         if zero_grad:
             optimizer.zero_grad()
-        (line_7 * loss - log_probs @ returns.flatten()).backward()
+        (line_7 * loss - reduce(log_probs * returns.flatten())).backward()
         optimizer.step()
         return {"reward": r.mean().item(), "hscl_loss": loss.item()}
 
@@ -70,7 +70,7 @@ def update_step_by_step(agent, optimizer, settings, buffer, n):
         total = total + loss - (log_probs * returns).mean()
         rewards.append(r.mean().item())
         losses.append(loss.item())
-    hsclrl.descend(total, optimizer)
+    hsclrl.descend(total / n, optimizer)
     return {"reward": sum(rewards) / n, "hscl_loss": sum(losses) / n}
 
 
@@ -89,8 +89,8 @@ CORRECT = {
     ],
     "discounted_returns": [accumulate_backward, sum_forward],
     "reinforce_loss": [
-        lambda log_probs, returns: -(log_probs * returns.detach()).sum(),
-        lambda log_probs, returns: (-log_probs * returns.data).sum(0).mean(),
+        lambda log_probs, returns: -(log_probs * returns.detach()).sum() / returns.numel(),
+        lambda log_probs, returns: (-log_probs * returns.data).mean(0).mean(),
     ],
     "update": [build_update(), update_step_by_step],
 }
@@ -124,12 +124,14 @@ INCORRECT = {
         "in place": accumulate_in_place,
     },
     "reinforce_loss": {
+        "sum": lambda log_probs, returns: -(log_probs * returns.detach()).sum(),
         "not detached": lambda log_probs, returns: -(log_probs * returns).mean(),
         "sign": lambda log_probs, returns: (log_probs * returns.detach()).mean(),
         "probabilities": lambda log_probs, returns: -(log_probs.exp() * returns.detach()).mean(),
         "product of means": lambda log_probs, returns: -log_probs.mean() * returns.detach().mean(),
     },
     "update": {
+        "sum": build_update(reduce=torch.sum),
         "no line 7": build_update(line_7=0),
         "line 7 maximized": build_update(line_7=-1),
         "no zero_grad": build_update(zero_grad=False),
@@ -159,6 +161,17 @@ def test_correct_solutions_pass(name, monkeypatch):
 def test_incorrect_solution_fails(name, mistake, monkeypatch):
     with pytest.raises(AssertionError):
         grade_exercise(name, INCORRECT[name][mistake], monkeypatch)
+
+
+@pytest.mark.slow
+def test_demo_learns_with_other_solutions_that_pass(monkeypatch, capsys):
+    for name, solutions in CORRECT.items():
+        monkeypatch.setattr(hsclrl, name, solutions[0])
+    monkeypatch.setattr(hsclrl.train, "__defaults__", (None, hsclrl.update))
+    hsclrl.main()
+    final_line = capsys.readouterr().out.replace("%", "").splitlines()[-1]
+    hallucination_rate, recall, _ = map(int, final_line.split()[5::2])
+    assert hallucination_rate < 5 and recall > 70
 
 
 @pytest.mark.slow

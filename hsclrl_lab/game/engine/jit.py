@@ -1,11 +1,10 @@
 """numba.njit with an on-disk cache that any edit to the engine invalidates.
 
 numba compiles global constants and callees into a function, but checks only that function's own
-file for changes. So the cache directory is named after a digest of every file that they come from.
+file for changes. So the name of its cache has a digest of every file that they come from.
 """
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -27,11 +26,8 @@ def hash_sources(package_directory: Path) -> str:
 
 def jit(function: Callable) -> Any:
     """The compiled function releases the GIL. It may call the engine, and its own package."""
-    config: Any = numba.config
-    user_directory = config.CACHE_DIR  # from NUMBA_CACHE_DIR
-    digest = hash_sources(Path(inspect.getfile(function)).parent)
-    config.CACHE_DIR = os.path.join(user_directory or ENGINE / "__pycache__", digest)
+    function.__qualname__ += f"_{hash_sources(Path(inspect.getfile(function)).parent)}"
     try:
         return numba.njit(function, cache=True, nogil=True)
-    finally:
-        config.CACHE_DIR = user_directory
+    except RuntimeError:  # numba found no writable directory, so each process compiles
+        return numba.njit(function, nogil=True)
