@@ -17,7 +17,7 @@ from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError, read_json
 from hsclrl_lab.runs import cli
 
-PPO_ITERATIONS = 5  # of 4,096 steps each
+PPO_ITERATIONS = 4  # of 4,096 steps each
 
 
 def run_train_crafter(steps: int, device: str) -> dict[str, Any]:

@@ -56,8 +56,6 @@ def format_headline(paper_rows: Iterable[str]) -> str:
     project_rows = {
         "**Ours, 1M steps**": "crafter-1M-default",
         "**Ours, 5M steps**": "crafter-5M-default",
-        "Ours with `--preset no-hscl`, 1M steps": "crafter-1M-no-hscl",
-        "Ours with `--preset paper`, 1M steps": "crafter-1M-paper",
     }
     rows = []
     for label, name in project_rows.items():
@@ -119,7 +117,7 @@ def format_additions() -> str:
     labels = ["`paper`", *(f"+ {name.replace('-', ' ')}" for name in ADDITIONS)]
     labels[-1] += ": **the default**"
     labels += ["the default with `no-hscl`", "the default with `no-bonus`"]
-    names = [f"crafter-200k-{name}" for name in list_short_rows()]
+    names = [f"crafter-150k-{name}" for name in list_short_rows()]
     baselines = ["", *names[:-2], names[-3]]
     return format_ablations(dict(zip(labels, zip(names, baselines, strict=True), strict=True)))
 
@@ -189,29 +187,25 @@ def format_table1() -> str:
     return format_markdown(["By the proxy judge", *columns], rows)
 
 
-def draw_curves(ax: Any, rows: dict[str, str], metric: str, scale: float = 1) -> None:
-    """Draw a line for each seed, and a color for each of `rows`, which are by label."""
-    for index, (label, name) in enumerate(rows.items()):
-        for seed, run in enumerate(load_runs(name)):
-            millions = np.divide(run["curves"]["steps"], 1e6)
-            style = {"color": f"C{index}", "lw": 1, "label": None if seed else label}
-            ax.plot(millions, np.multiply(run["curves"][metric], scale), **style)
+def draw_curves(ax: Any, name: str, metric: str, scale: float = 1) -> None:
+    for seed, run in enumerate(load_runs(name)):
+        millions = np.divide(run["curves"]["steps"], 1e6)
+        values = np.multiply(run["curves"][metric], scale)
+        ax.plot(millions, values, color="C0", lw=1, label=None if seed else "Ours")
     ax.set(xlabel="million steps", xlim=0, ylim=0)
 
 
 def draw_crafter(path: Path) -> None:
-    rows = {name: f"crafter-1M-{name}" for name in ("default", "no-hscl", "paper")}
     with plots.create_figure(path, (10, 4), 1, 2) as (score_ax, false_claim_ax):
-        draw_curves(score_ax, rows, "score")
+        draw_curves(score_ax, "crafter-1M-default", "score")
         score_ax.set(title="Score while training, a line a seed", ylabel="score (%)")
-        draw_curves(false_claim_ax, rows, "false_claim_rate", 100)
+        draw_curves(false_claim_ax, "crafter-1M-default", "false_claim_rate", 100)
         false_claim_ax.set(title="False claims while training", ylabel="% of actions while awake")
-        false_claim_ax.legend(title="preset")
 
 
 def draw_learning_curve(path: Path) -> None:
     with plots.create_figure(path, (7, 4)) as (ax,):
-        draw_curves(ax, {"Ours": "crafter-5M-default"}, "score")
+        draw_curves(ax, "crafter-5M-default", "score")
         for name, dashes in (("Human experts", ":"), ("HSCL-RL, 5M steps", "--")):
             level = float(PAPER[name][0].split()[0])
             ax.axhline(level, color="grey", ls=dashes, label=f"Paper: {name}")
