@@ -28,6 +28,15 @@ def build_zero_layer(input_size: int, output_size: int) -> nn.Linear:
     return layer
 
 
+class StandardizedModel(hsclrl.LanguageModel):
+    """L without the texts' common component, which makes a claim and its negation look alike."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        t = super().forward(tokens)
+        t = t - t.mean(0)
+        return 0.2 * t / (t.square().mean(0) + 1e-12).sqrt()
+
+
 class ActorCriticHead(nn.Module):
     """pi's head with a critic: s -> logits [B, A], and the expected return from s [B].
 
@@ -59,11 +68,13 @@ def build_agent(
     tau: float = 0.1,
     *,
     soft_mask: bool = True,
+    center_texts: bool = True,
 ) -> hsclrl.Agent:
-    """Return an hsclrl.Agent with the paper's V, L and F, and an ActorCriticHead."""
+    """Return an hsclrl.Agent with an ActorCriticHead. `center_texts` standardizes L."""
     head = ActorCriticHead(2 * width, width, actions, soft_mask)
     arguments = statements, claims, actions, size, patch, channels, width, tau
-    return hsclrl.Agent(*arguments, policy_head=head)
+    model_type = StandardizedModel if center_texts else hsclrl.LanguageModel
+    return hsclrl.Agent(*arguments, language_model_type=model_type, policy_head=head)
 
 
 def compute_gae(

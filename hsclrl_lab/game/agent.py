@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import hsclrl
 from hsclrl import State, layer_init
-from hsclrl_lab.actor_critic import ActorCriticHead, build_zero_layer
+from hsclrl_lab.actor_critic import ActorCriticHead, StandardizedModel, build_zero_layer
 from hsclrl_lab.game.experience import (
     ACTIONS,
     CLAIMS,
@@ -129,15 +129,6 @@ class TileEncoder(nn.Module):
         summary = self.dense(torch.cat([items, front, sides.amax(1), centered.flatten(1)], 1))
         summary = self.norm(summary + self.block(summary))
         return torch.cat([summary, sides.flatten(1), facing], 1)
-
-
-class StandardizedModel(hsclrl.LanguageModel):
-    """L without the texts' common component, which makes a claim and its negation look alike."""
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        t = super().forward(tokens)
-        t = t - t.mean(0)
-        return 0.2 * t / (t.square().mean(0) + 1e-12).sqrt()
 
 
 class ActionFeatureHead(nn.Module):

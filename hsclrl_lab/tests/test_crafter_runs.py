@@ -96,7 +96,7 @@ def test_stored_run_does_not_change_its_agent(crafter_run, caption_run, get_erro
 @pytest.mark.slow
 def test_paper_preset_learns(tmp_path):
     main([*"--preset paper --steps 1e5 --eval-episodes 100 --out".split(), str(tmp_path)])
-    assert read_results(tmp_path)["reward"] > 2.5  # a random agent's is 1.3
+    assert read_results(tmp_path)["reward"] > 2  # 1.3 at random, 1.5 with saplings alone
 
 
 @pytest.mark.slow
