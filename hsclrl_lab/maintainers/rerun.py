@@ -55,8 +55,8 @@ CAPTION_ABLATIONS = {
 }
 
 
-def list_short_rows() -> dict[str, str]:
-    """Return the options of each run of 150,000 steps. An addition's row lacks the later ones."""
+def list_addition_rows() -> dict[str, str]:
+    """Return the options of each row of 1M steps. An addition's row lacks the later ones."""
     removals = list(ADDITIONS.values())
     names = [*list(ADDITIONS)[:-1], "default"]
     rows = {name: " ".join(removals[index + 1 :]) for index, name in enumerate(names)}
@@ -66,8 +66,7 @@ def list_short_rows() -> dict[str, str]:
 
 def list_commands(data: list[str]) -> dict[str, list[str]]:
     """Return each run's script and options, by the name of its summary."""
-    options = {f"crafter-150k-{name}": f"--steps 15e4 {x}" for name, x in list_short_rows().items()}
-    options["crafter-1M-default"] = "--steps 1e6"
+    options = {f"crafter-1M-{name}": flags for name, flags in list_addition_rows().items()}
     options["crafter-5M-default"] = "--steps 5e6"
     for name, flags in CAPTION_ABLATIONS.items():
         options[f"caption/crafter-1M-{name}"] = f"--preset caption {flags}"

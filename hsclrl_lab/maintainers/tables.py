@@ -14,7 +14,7 @@ from hsclrl_lab.maintainers.rerun import (
     CAPTION_ABLATIONS,
     MMHAL,
     RESULTS,
-    list_short_rows,
+    list_addition_rows,
 )
 from hsclrl_lab.mmhal import bench
 from hsclrl_lab.mmhal.evaluation import FILTERS
@@ -113,13 +113,16 @@ def format_ablations(rows: dict[str, tuple[str, str]]) -> str:
 
 
 def format_additions() -> str:
-    """An addition is compared with the row above, and the last two rows with the default."""
-    labels = ["`paper`", *(f"+ {name.replace('-', ' ')}" for name in ADDITIONS)]
-    labels[-1] += ": **the default**"
-    labels += ["the default with `no-hscl`", "the default with `no-bonus`"]
-    names = [f"crafter-150k-{name}" for name in list_short_rows()]
-    baselines = ["", *names[:-2], names[-3]]
-    return format_ablations(dict(zip(labels, zip(names, baselines, strict=True), strict=True)))
+    """The rows that have been run. Each is compared with the last addition above it."""
+    labels = {name: f"+ {name.replace('-', ' ')}" for name in ADDITIONS}
+    rows = {}
+    baseline = ""
+    for name in list_addition_rows():
+        row = f"crafter-1M-{name}"
+        if load_runs(row):
+            rows[labels.get(name, f"`--preset {name}`")] = row, baseline
+            baseline = baseline if name.startswith("no-") else row
+    return format_ablations(rows)
 
 
 def format_caption_ablations() -> str:
