@@ -433,10 +433,11 @@ def update(
     """
     rollout = Rollout(*buffer.newest(n))
     states = flatten_states(rollout.states)  # [N * B, ...]
-    log_probs, contrastive_loss, *output = agent.evaluate_actions(states, rollout.actions.flatten())
+    actions = rollout.actions.flatten(0, 1)
+    log_probs, contrastive_loss, *output = agent.evaluate_actions(states, actions)
     if settings.replay:
         states, actions, *_ = buffer.sample(settings.replay)
-        contrastive_loss = agent.evaluate_actions(flatten_states(states), actions.flatten())[1]
+        contrastive_loss = agent.evaluate_actions(flatten_states(states), actions.flatten(0, 1))[1]
     advantages, estimator_losses = advantage_fn(rollout, settings, *output)
     losses = {"hscl_loss": contrastive_loss} | estimator_losses | loss_fn(rollout, *output)
     loss = reinforce_loss(log_probs, advantages.flatten())

@@ -58,8 +58,10 @@ def run_training(
     env = factory.build_env(CrafterEnv(games, settings.seed, on_episode=new_episodes.append))
     if source:  # otherwise every event that the agent has mastered would be rewarded as rare
         env.load_rates(source["task"])
-    updater = factory.build_updater()
-    trainer = Trainer(run_directory, agent, env, factory.build_optimizer(agent), settings, updater)
+    update_fn = factory.build_updater() or hsclrl.update
+    trainer = Trainer(
+        run_directory, agent, env, factory.build_optimizer(agent), settings, update_fn
+    )
     trainer.initial_steps = sum(count_steps(source).values()) if source else 0
     trainer.train(settings.steps // settings.num_envs, settings.num_envs, on_update)
     # Crafter's protocol counts finished episodes only, up to the budget of steps.
@@ -86,7 +88,7 @@ def run_evaluation(run_directory: Path, agent: hsclrl.Agent, factory: "Factory")
     episodes = list(tqdm(evaluate_agent(agent, factory), "evaluating", total, unit=" episodes"))
     stats = [episode["stats"] for episode in episodes]
     speed = sum(row["length"] for row in stats) / (perf_counter() - start_time)
-    write_jsonl(run_directory / "eval" / "stats.jsonl", stats)
+    write_jsonl(run_directory / "eval" / "episodes.jsonl", stats)
     results = scores.summarize_episodes(stats)
     results |= scores.compute_claim_rates([episode["counts"] for episode in episodes])
     report.draw_success_rates(results["success_rates"], run_directory / "success_rates.png")
@@ -123,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_count("--threads", 1, 1, "PyTorch's threads; more help only with idle cores")
     args = parser.parse_args(argv)
     if args.compare:
-        return print(compare_runs(args.compare, Settings, report.format_summary, args.out))
+        return print(compare_runs(args.compare, Settings, report.compute_summary, args.out))
     device = hardware.prepare_device(args.device)
     torch.set_num_threads(args.threads)
     options, source_directory, base = parser.read_request(

@@ -1,7 +1,7 @@
-"""Train F to verify a frozen SmolVLM's sentences and pi to select them; test on MMHal-Bench."""
+"""Train F by line 7 and a vision-language model by line 14, then test it on MMHal-Bench."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,18 +11,24 @@ from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError
 from hsclrl_lab.mmhal import bench, evaluation, inference, report
 from hsclrl_lab.mmhal.data import DATA_DIRECTORY, Data, read_data
-from hsclrl_lab.mmhal.objects import OBJECTS
-from hsclrl_lab.mmhal.policy import Agent
 from hsclrl_lab.mmhal.settings import QUICK, Settings
 from hsclrl_lab.mmhal.training import train_answerer
-from hsclrl_lab.mmhal.verifier import build_verifier, build_verifier_data
 from hsclrl_lab.mmhal.vlm import import_transformers
 from hsclrl_lab.runs import checkpoints, cli, directory
 from hsclrl_lab.runs.compare import compare_runs
 from hsclrl_lab.runs.directory import Results
 
 CACHE_ROOT = DATA_DIRECTORY / "cache"
-ASK_OPTIONS = ("price", "model", "tiles", "tile_grid")  # the settings that --ask may change
+ASK_OPTIONS = (
+    "threshold",
+    "model",
+    "tiles",
+    "tile_grid",
+    "dtype",
+)  # the settings that --ask may change
+EVALUATE_OPTIONS = (
+    "photos split descriptions bench_questions threshold tiles tile_grid dtype".split()
+)
 
 
 def run_experiment(
@@ -33,40 +39,24 @@ def run_experiment(
     source_directory: Path | None,
 ) -> Results:
     """`source_directory` is the run whose weights are evaluated or trained further."""
-    checkpoints.read_source_checkpoint(source_directory, run_directory, settings)
-    vlm, encoders = inference.load_models(settings, device, CACHE_ROOT)
+    checkpoint = checkpoints.read_source_checkpoint(source_directory, run_directory, settings)
+    if (run_directory / "checkpoint.pt").exists():
+        checkpoint = checkpoints.read_checkpoint(run_directory)
+    seen = data.list_training_photos().union(checkpoint["task"]["seen"] if checkpoint else [])
+    data.exclude_photos(seen)
     torch.manual_seed(settings.seed)
-    weights_directory = (
-        run_directory if (run_directory / "checkpoint.pt").exists() else source_directory
-    )
-    if weights_directory:
-        agent, metadata = inference.load_agent(weights_directory, settings)
-    else:
-        agent = Agent(build_verifier(encoders, OBJECTS, settings.tau), settings.reinforce)
-        metadata = {"objects": OBJECTS, "seen": [], "verify_sentences": False}
-    metadata["seen"] = sorted(data.list_training_photos().union(metadata["seen"]))
-    metadata["verify_sentences"] |= any(x.kind == "own" for x in data.verifier_set)
-    data.exclude_photos(set(metadata["seen"]))
-    answerer = inference.Answerer(
-        settings, vlm, encoders, agent, metadata["verify_sentences"], CACHE_ROOT
-    )
-
+    answerer = inference.build_answerer(settings, checkpoint, device, CACHE_ROOT)
     results = {}
-    verifier_data = None
     if not settings.evaluated_digest:
-        verifier_data = build_verifier_data(data.verifier_set, encoders, agent.verifier.objects)
-        results = train_answerer(run_directory, answerer, verifier_data, data, metadata)
+        results = train_answerer(run_directory, answerer, data, seen)
 
     examples = data.eval_set
-    episodes = answerer.build_episodes(examples)
-    answers = answerer.select_answers(episodes, settings.price)
+    answers = evaluation.answer_held_out(answerer, examples)
     report.save_held_out(run_directory / "held_out.json", examples, answers)
-    results |= evaluation.evaluate_held_out(episodes, answers, answerer, verifier_data)
-    if "price_curves" in results:
-        report.draw_price_curves(run_directory / "price.png", [results["price_curves"]])
+    results |= evaluation.evaluate_held_out(data, answers, answerer)
     if data.benchmark:
         examples = list(data.benchmark.values())
-        answers = answerer.select_answers(answerer.build_episodes(examples), settings.price)
+        answers = evaluation.answer_held_out(answerer, examples)
         report.save_responses(
             run_directory, data.records, dict(zip(data.benchmark, answers, strict=True))
         )
@@ -100,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_path("--mmhal", "DIR", "MMHal-Bench (default: download it)")
     parser.add_path("--coco", "DIR", "COCO val2017 (default: download it)")
     parser.add_path("--vqa", "DIR", "VQA v1's validation questions (default: download them)")
+    parser.add_path("--chair", "FILE", "CHAIR's synonyms.txt (default: download it)")
     parser.add_path("--triples", "FILE", "your own data, in JSON Lines; --evaluate answers it all")
     parser.add_path("--ratings", "FILE", "print the metrics of the official judge's ratings")
     parser.add_argument(
@@ -109,11 +100,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.ratings:
         return print(bench.format_official_report(args.ratings, args.out))
     if args.compare:
-        return print(compare_runs(args.compare, Settings, report.format_summary, args.out))
-    options, source_directory, base = parser.read_request(
-        args, "photos", "split", "bench_questions", "price"
-    )
-    if settings_type is not Settings:  # a stored run of an earlier method
+        return print(compare_runs(args.compare, Settings, report.compute_summary, args.out))
+    options, source_directory, base = parser.read_request(args, *EVALUATE_OPTIONS)
+    if hasattr(settings_type, "open_run"):  # a stored run of formats 1 to 3
         return print(settings_type.open_run(args, options))
     if args.ask:
         return print(answer_question(args, options))
@@ -122,21 +111,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = (QUICK if args.quick else {}) | options
     if args.evaluate and args.triples and not args.mmhal:
         options.setdefault("bench_questions", 0)
-    run_directory, settings = directory.resolve_run(Settings, options, args.out, base)
+    run_directory, settings = directory.resolve_run(settings_type, options, args.out, base)
     is_finished = directory.is_finished(run_directory)
-    for key in ("model", "verifier"):
-        if base and getattr(settings, key) != getattr(base, key):
-            raise UserError(f"{source_directory} was trained with --{key} {getattr(base, key)}")
-    has_data_options = args.triples or args.coco or args.vqa or args.mmhal
-    if not is_finished or has_data_options:
+    if not is_finished and not settings.evaluated_digest:
+        settings.check_training()
+    if base and settings.verifier != base.verifier:
+        raise UserError(f"{source_directory} was trained with --verifier {base.verifier}")
+    experiment: Callable[[], Results] = dict
+    if not is_finished or args.triples or args.coco or args.vqa or args.mmhal:
         import_transformers()
         data = read_data(args, settings)
         options["data"] = data.compute_digest()
-        run_directory, settings = directory.resolve_run(Settings, options, args.out, base)
+        run_directory, settings = directory.resolve_run(settings_type, options, args.out, base)
         experiment = partial(
             run_experiment, run_directory, settings, data, device, source_directory
         )
-        directory.execute_run(run_directory, settings, experiment)
+    directory.execute_run(run_directory, settings, experiment)
     print(directory.format_report(run_directory, settings, report.format_tables))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Discrete
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 from torch import Tensor
 
@@ -16,7 +16,10 @@ FlagFunction = Callable[[np.ndarray, dict[str, Any]], Sequence[bool]]
 
 
 class GymnasiumAdapter:
-    """`envs` has discrete actions and RGB observations [height, width, 3], in any autoreset mode.
+    """`envs` has discrete actions and RGB observations [height, width, 3].
+
+    It needs the autoreset mode SAME_STEP, unless it is a SyncVectorEnv, or an AsyncVectorEnv with
+    shared memory, and has no vector wrapper. Only those reset a part of the batch correctly.
 
     From one environment's image and info, `label_fn` returns which claims are true, and
     `caption_fn` which statements hold. By default there is one statement, which always holds.
@@ -35,12 +38,18 @@ class GymnasiumAdapter:
             raise ValueError(f"observations must be [height, width, 3], got {shape}")
         if not isinstance(envs.single_action_space, Discrete):
             raise ValueError(f"actions must be Discrete, got {envs.single_action_space}")
+        resets_by_mask = isinstance(envs, SyncVectorEnv) or (
+            isinstance(envs, AsyncVectorEnv) and envs.shared_memory
+        )
+        if envs.metadata.get("autoreset_mode") != AutoresetMode.SAME_STEP and not resets_by_mask:
+            raise ValueError(f'{envs} must be made with autoreset_mode="SameStep"')
         self.envs = DictInfoToList(envs)
         self.first_action = envs.single_action_space.start
         self.label_fn = label_fn
         self.caption_fn = caption_fn
         self.device = device
-        self.images, self.infos = self.envs.reset(seed=seed)
+        # Gymnasium seeds environment i with seed + i, so seeds 0 and 1 would share all but one.
+        self.images, self.infos = self.envs.reset(seed=seed and seed * envs.num_envs)
         self.needs_reset = np.zeros(envs.num_envs, bool)
 
     def reset(self) -> State:

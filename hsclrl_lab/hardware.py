@@ -1,22 +1,30 @@
-"""Hardware detection: the device, the CPU count and bf16 support."""
+"""The device, the precision and the CPU count."""
 
 import ctypes
 import os
 import platform
-from functools import cache
+import re
 
 import torch
 
 from hsclrl_lab.files import UserError
 
 DEVICES = ("auto", "cpu", "cuda")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def prepare_device(name: str) -> torch.device:
+def prepare_device(name: str | torch.device) -> torch.device:
+    """`name` is one of DEVICES, or a device with an index, such as "cuda:1"."""
     raise_malloc_thresholds()
-    if name == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda: PyTorch finds no CUDA device")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"(cpu|cuda)(:\d+)?", str(name)):
+        raise UserError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
+    device = torch.device(name)
+    is_available = torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
+    if device.type == "cuda" and not is_available:
+        raise UserError(f"PyTorch finds no CUDA device {str(name)!r}")
+    return device
 
 
 def get_cpu_count() -> int:
@@ -30,22 +38,7 @@ def raise_malloc_thresholds() -> None:
             ctypes.CDLL(None).mallopt(threshold, 1 << 28)
 
 
-@cache
-def get_compute_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where the hardware multiplies it natively. Emulated, it is far slower than fp32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        # The last check respects ONEDNN_MAX_CPU_ISA. It exists only where PyTorch has oneDNN.
-        native = (
-            torch.backends.mkldnn.is_available()
-            and torch.cpu.get_capabilities().get("avx512_bf16", False)
-            and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
-    return torch.bfloat16 if native else torch.float32
-
-
 def describe_device(device: torch.device) -> str:
     cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
-    name = torch.cuda.get_device_name() if device.type == "cuda" else cpu
-    return f"{name}, {get_compute_dtype(device)}, torch {torch.__version__}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    return f"{name}, torch {torch.__version__}"

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from hsclrl_lab import hardware
-
 MOMENTUM = 0.7  # low, since older gradients are off-policy
 
 
@@ -41,6 +39,7 @@ class Muon(torch.optim.Adam):
         weight_decay: float,
         map_fn: Callable = map,
         scale: float | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         matrices = [x.weight for x in nn.ModuleList(hidden).modules() if isinstance(x, nn.Linear)]
         others = [x for x in model.parameters() if all(x is not matrix for matrix in matrices)]
@@ -49,7 +48,7 @@ class Muon(torch.optim.Adam):
         self.weight_decay = weight_decay
         self.map_fn = map_fn
         self.scale = scale
-        self.dtype = hardware.get_compute_dtype(others[0].device)
+        self.dtype = dtype  # of the orthogonalization
 
     def step(self, closure: Any = None) -> Any:
         matrices = self.param_groups[0]["params"]

@@ -38,7 +38,7 @@ class Factory:
             return torch.optim.Adam(agent.parameters(), settings.lr)
         hidden: list[Any] = [agent.visual_encoder, agent.policy_head.hidden_layers]
         arguments = agent, hidden, settings.lr, settings.weight_decay
-        return Muon(*arguments, self.pool.parallel_map, scale=MUON_SCALE)
+        return Muon(*arguments, self.pool.parallel_map, MUON_SCALE, settings.get_dtype())
 
     def build_updater(self) -> ActorCriticUpdater | None:
         """Return None if the update is hsclrl.update with no part replaced."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hsclrl import State, categorical
+from hsclrl_lab import hardware
 from hsclrl_lab.game import experience
 from hsclrl_lab.game.engine.env import CrafterEnv
 from hsclrl_lab.game.settings import Settings
@@ -31,7 +32,8 @@ class Move(NamedTuple):
 
 def load(run: str | Path, device: str | torch.device = "cpu", calibrated: bool = True) -> "Player":
     """Load the agent in the directory `run`. Calibrating its beliefs takes a few seconds."""
-    factory = directory.read_settings(Path(run), Settings).build_factory(torch.device(device))
+    device = hardware.prepare_device(device)
+    factory = directory.read_settings(Path(run), Settings).build_factory(device)
     with torch.random.fork_rng():  # leave the caller's generator as it was
         agent = factory.build_agent()
         checkpoints.load_weights(agent, checkpoints.read_checkpoint(Path(run))["agent"])
@@ -58,7 +60,7 @@ class Player:
 
     @torch.no_grad()
     def predict(self, state: State) -> tuple[Tensor, Tensor]:
-        """Return pi's logits [B, A], and line 7's log-odds of each claim being true [B, K]."""
+        """Return pi's logits [B, A], and each claim's margin [B, K]: with line 7, its log-odds."""
         output = self.agent(state)
         return output.logits, output.negation_losses - output.claim_losses
 

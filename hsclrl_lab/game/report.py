@@ -34,9 +34,15 @@ def format_progress(episodes: Sequence[dict[str, Any]]) -> str:
     return f"score {score:.1f}, false claims {rates['false_claim_rate']:.1%}"
 
 
-def format_summary(results: dict[str, Any]) -> dict[str, str]:
-    cells = "{score:.1f} {reward:.1f} {achievements} {depth} {false_claim_rate:.1%}"
-    return dict(zip((*COLUMNS, "False claims"), cells.format_map(results).split(), strict=True))
+def compute_summary(results: dict[str, Any]) -> dict[str, float]:
+    """Return the columns of --compare. An evaluation has no official score."""
+    summary = {"Score (%)": results["score"]}
+    if "train_score_1m" in results:
+        summary["Official (%)"] = results["train_score_1m"]
+    return summary | {
+        "Reward": results["reward"],
+        "False claims (%)": 100 * results["false_claim_rate"],
+    }
 
 
 def format_steps(results: dict[str, Any]) -> str:
@@ -47,7 +53,7 @@ def format_steps(results: dict[str, Any]) -> str:
 
 def format_table(results: dict[str, Any], inputs: Sequence[str]) -> str:
     """`inputs` are what the run was trained on."""
-    ours = [format_summary(results)[column] for column in COLUMNS]
+    ours = "{score:.1f} {reward:.1f} {achievements} {depth}".format_map(results).split()
     rows = [("", *COLUMNS), (f"Ours, {format_steps(results)}", *ours)]
     rows += [(f"Paper: {name}", *row) for name, row in PAPER.items()]
     notes = [

@@ -34,6 +34,12 @@ class CrafterSettings(RunSettings):
     """What every Crafter agent has."""
 
     FACTORY: ClassVar[str]  # the class that builds the run's parts; it imports numba
+    TRAINING_CODE: ClassVar = [
+        "train_crafter.py",
+        *(f"hsclrl_lab/{name}.py" for name in ("actor_critic", "imitation", "muon")),
+        *(f"hsclrl_lab/game/{pattern}" for pattern in ("*.py", "engine/*.py")),
+    ]
+    COMMON_KEYS: ClassVar = "steps seed preset eval_episodes tau beta lr".split()
     TITLES = RunSettings.TITLES | {"reward": "episode return, without the bonus"}
 
     steps: int = option(1_000_000, "total steps, rounded down to a multiple of --games", 1, 10**9)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hsclrl_lab.migrations.mmhal_results import upgrade_sections
-from hsclrl_lab.mmhal.settings import Settings as MMHalSettings
+from hsclrl_lab.migrations.selector.settings import SelectorSettings
 
 # Crafter's removed settings, each with the value at which it has no effect.
 REMOVED_SETTINGS = {
@@ -17,6 +17,12 @@ REMOVED_SETTINGS = {
     "blank_caption": False,
 }
 CRAFT_ACTION_COUNT = 10
+LOSS_PROBE = [
+    0.02237,
+    0.91302,
+    0.91302,
+    3.03797,
+]  # verifier.probe_loss() in every release up to format 6
 # The prefixes of the Crafter agent's parameter names up to format 3, and since.
 RENAMED_PARAMETERS = {
     "own_vectors": "caption_encoder.embeddings",
@@ -29,14 +35,16 @@ RENAMED_PARAMETERS = {
 
 def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     """A Crafter run keeps the experiment "crafter", which selects LegacySettings."""
-    settings = upgrade_settings(header)
+    settings = {"dtype": "fp32"} | upgrade_settings(header)
     experiment = "mmhal-legacy" if "method" in settings else header["experiment"]
     return header | {"experiment": experiment, "settings": settings}
 
 
 def upgrade_results(results: dict[str, Any]) -> dict[str, Any]:
     if "systems" in results or "sections" in results:
-        return results | {"sections": upgrade_sections(results)}
+        aurocs = [f"{key} {x:.2f}" for key, x in results.get("auroc", {}).items() if x is not None]
+        notes = [f"AUROC for hallucinated sentences: {', '.join(aurocs)}."] if aurocs else []
+        return results | {"sections": upgrade_sections(results), "notes": notes}
     return results
 
 
@@ -62,7 +70,7 @@ def upgrade_settings(header: dict[str, Any]) -> dict[str, Any]:
         settings |= {"routes": False, "egocentric": False, "weight_decay": 0.0}
         settings |= {"death_penalty": 0.0, "useless_events": True}
     removed = settings.pop("legacy", {})  # from format 4 on, those removed before it
-    return (REMOVED_SETTINGS if is_crafter else {}) | settings | removed
+    return (REMOVED_SETTINGS if is_crafter else SelectorSettings().to_dict()) | settings | removed
 
 
 def upgrade_mmhal_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
@@ -71,7 +79,7 @@ def upgrade_mmhal_settings(settings: dict[str, Any], version: int) -> dict[str, 
     keys = """preset seed steps decay tau rollout gamma beta agent start model tiles photos split
     bench_questions questions lr hscl reinforce data""".split()
     kept = {key: settings[key] for key in keys if key in settings}
-    return MMHalSettings().to_dict() | kept | {"method": method}
+    return SelectorSettings().to_dict() | kept | {"method": method}
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +94,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
             upgrade_actor_critic(checkpoint)
     if checkpoint["format"] <= 4 and "rates" in checkpoint.get("task", {}):
         add_craft_history(checkpoint)
+    if "objects" in checkpoint.get("task", {}):  # MMHal, from format 4 on
+        checkpoint["task"]["loss_probe"] = LOSS_PROBE
     if "updater" in checkpoint:
         checkpoint["updater"]["successes"] = {}  # no agent of these formats replays them
     return checkpoint

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -20,41 +20,49 @@ from torch import Tensor, nn
 from hsclrl import hscl_loss
 from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError, report_malformed
-from hsclrl_lab.mmhal import inference, report
-from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.generator import (
+from hsclrl_lab.migrations.selector.generator import (
     SAMPLE_COUNT,
     Decoder,
     Request,
     generate_answers,
     run_requests,
 )
+from hsclrl_lab.migrations.selector.settings import SelectorSettings
+from hsclrl_lab.migrations.selector.tree import Node, Tree
+from hsclrl_lab.migrations.selector.vlm import TreeVLM
+from hsclrl_lab.mmhal import inference, report
+from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.grading import ABSTENTION, is_abstention, matches_reference
 from hsclrl_lab.mmhal.objects import COCO_OBJECTS, find_objects
-from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import get_content_words
-from hsclrl_lab.mmhal.tree import Node, Tree
-from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM
+from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT
 from hsclrl_lab.runs import checkpoints, directory
 
 Weights = dict[str, Tensor]
 
 
+def refuse_run(*_: Any) -> NoReturn:
+    raise UserError("a run of formats 1 to 3 supports only the report and --ask")
+
+
 @dataclass(kw_only=True)
-class LegacySettings(Settings):
+class LegacySettings(SelectorSettings):
     EXPERIMENT = "mmhal-legacy"
+    ANSWERER: ClassVar = "hsclrl_lab.migrations.mmhal:refuse_run"
 
     method: str = ""  # "adapters" or "hidden-states"
+
+    def get_inherited(self) -> NoReturn:
+        refuse_run()
 
     @classmethod
     def open_run(cls, args: Namespace, options: dict[str, Any]) -> str:
         """Return what train_mmhal.py prints for `args`, which name such a run."""
-        source_directory = args.evaluate or args.start
-        if source_directory or not (args.ask or directory.is_finished(args.out)):
-            problem = "has a format from 1 to 3, which supports only the report and --ask"
-            raise UserError(f"{source_directory or args.out} {problem}")
+        if args.evaluate or not (args.ask or directory.is_finished(args.out)):
+            refuse_run()
         if not args.ask:
             _, settings = directory.resolve_run(cls, options, args.out, None)
+            directory.execute_run(args.out, settings, refuse_run)  # it announces the stored result
             return directory.format_report(args.out, settings, report.format_tables)
         if options.keys() - {"model", "tiles", "tile_grid"}:
             raise UserError(f"for {args.out}, --ask takes only --model, --tiles and --tile-grid")
@@ -69,8 +77,8 @@ def format_legacy_answer(
     run_directory: Path, settings: LegacySettings, example: Example, device: torch.device
 ) -> str:
     weights = checkpoints.read_checkpoint(run_directory)["agent"]
-    vlm = VLM(settings.model, settings.tile_grid if settings.tiles else 0, device)
-    vlm.prefix = vlm.prefix.removeprefix(LLAVA_SYSTEM_PROMPT)  # as these runs were trained
+    vlm = TreeVLM(settings, device)
+    vlm.template = vlm.template.removeprefix(LLAVA_SYSTEM_PROMPT)  # as these runs were trained
     vlm.pad_to_square = False
     with report_malformed(run_directory / "checkpoint.pt"):
         if settings.method == "adapters":
@@ -78,7 +86,7 @@ def format_legacy_answer(
         return answer_with_hidden_states(vlm, weights, settings, example)
 
 
-def answer_with_adapters(vlm: VLM, weights: Weights, example: Example) -> str:
+def answer_with_adapters(vlm: TreeVLM, weights: Weights, example: Example) -> str:
     def generate_draft() -> str:
         return generate_answers(vlm, [example])[0]["completions"][0]["text"].strip()
 
@@ -119,7 +127,7 @@ class LegacyDecoder(Decoder):
 
     ends: list[int] = field(default_factory=list)  # of the complete sentences, in tokens
 
-    def has_sentence(self, vlm: VLM, token_id: int, text: str) -> bool:
+    def has_sentence(self, vlm: TreeVLM, token_id: int, text: str) -> bool:
         last = vlm.decode([*(node.token_id for node in self.nodes[-1:]), token_id]).lstrip(" ")
         if self.nodes and (token_id in vlm.eos_ids or re.match(r"\S*[.!?][\"')]?\s|\S+\n", last)):
             self.ends.append(len(self.nodes))
@@ -141,7 +149,7 @@ class Sentence(NamedTuple):
 
 
 def answer_with_hidden_states(
-    vlm: VLM, weights: Weights, settings: Settings, example: Example
+    vlm: TreeVLM, weights: Weights, settings: SelectorSettings, example: Example
 ) -> str:
     tree = HiddenStateTree(vlm.text_model, vlm.model.lm_head, [vlm.embed_image(example.image)])
     request: Any = LegacyRequest(vlm, tree, tree.roots[0], example.question)
@@ -208,7 +216,7 @@ def compute_signals(
 
 
 def run_legacy_policy(
-    weights: Weights, settings: Settings, v: Tensor, t: Tensor, signals: Tensor
+    weights: Weights, settings: SelectorSettings, v: Tensor, t: Tensor, signals: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return each action's L_HSCL against abstaining, which is action 0, and pi's logits."""
 

@@ -1,7 +1,7 @@
 """Examples on COCO's photos: VQA's questions, and ones made from COCO's boxes and captions."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +10,7 @@ from typing import NamedTuple
 from hsclrl_lab.files import compute_digest, read_json, report_malformed
 from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.images import hash_image
-from hsclrl_lab.mmhal.objects import (
-    COCO_OBJECTS,
-    find_mentions,
-    find_objects,
-    find_premises,
-    format_denial,
-)
+from hsclrl_lab.mmhal.objects import COCO_OBJECTS, find_objects, find_premises, format_denial
 
 VQA_FILES = "OpenEnded_mscoco_val2014_questions.json", "mscoco_val2014_annotations.json"
 DESCRIPTION_PROMPTS = (
@@ -24,18 +18,13 @@ DESCRIPTION_PROMPTS = (
     "Describe this photo in detail.",
     "What is in this picture?",
 )
-SENTENCE_QUESTIONS = (
-    "Where is the {}, and what is near it?",
-    "What is happening around the {}?",
-    "What can be seen besides the {}?",
-)
 
 
 class Photo(NamedTuple):
     id: int
     path: Path
     url: str
-    box_areas: Counter  # the total, by class
+    boxes: set[str]  # their classes
     captions: list[str]
 
 
@@ -44,12 +33,12 @@ def read_photos(coco_directory: Path, count: int) -> list[Photo]:
     instances = read_json(coco_directory / "annotations/instances_val2017.json")
     texts = read_json(coco_directory / "annotations/captions_val2017.json")
     reported = set(map(int, Path(__file__).with_name("photo_ids.txt").read_text().split()))
-    areas: dict[int, Counter] = defaultdict(Counter)
+    boxes = defaultdict(set)
     captions = defaultdict(list)
     with report_malformed(coco_directory / "annotations"):
         names = {category["id"]: category["name"] for category in instances["categories"]}
         for box in instances["annotations"]:
-            areas[box["image_id"]][names[box["category_id"]]] += box["area"]
+            boxes[box["image_id"]].add(names[box["category_id"]])
         for caption in texts["annotations"]:
             captions[caption["image_id"]].append(" ".join(caption["caption"].split()))
         records = sorted(instances["images"], key=lambda r: (r["id"] not in reported, r["id"]))
@@ -58,7 +47,7 @@ def read_photos(coco_directory: Path, count: int) -> list[Photo]:
                 record["id"],
                 coco_directory / "val2017" / Path(record["file_name"]).name,
                 record["coco_url"],
-                areas[record["id"]],
+                boxes[record["id"]],
                 captions[record["id"]],
             )
             for record in records[:count]
@@ -79,12 +68,11 @@ def read_vqa(vqa_directory: Path) -> dict[int, list[tuple[str, str]]]:
 
 
 def build_examples(photo: Photo, vqa_pairs: Sequence[tuple[str, str]]) -> list[Example]:
-    """Return a request for a description, VQA's questions, and one that needs a sentence.
+    """Return a request for a description, and then VQA's questions.
 
     Boxes and captions confirm objects. Only COCO's classes are labeled well enough to rule out.
     """
-    captioned = frozenset().union(*map(find_objects, photo.captions))
-    present = captioned.union(photo.box_areas)
+    present = frozenset(photo.boxes).union(*map(find_objects, photo.captions))
     description = Example(
         photo.path,
         hash_image(photo.path),
@@ -92,6 +80,8 @@ def build_examples(photo: Photo, vqa_pairs: Sequence[tuple[str, str]]) -> list[E
         kind="description",
         present=present,
         absent=COCO_OBJECTS - present,
+        boxes=frozenset(photo.boxes),
+        captions=tuple(photo.captions),
         source_id=f"coco:{photo.id}",
     )
     examples = [description]
@@ -100,25 +90,14 @@ def build_examples(photo: Photo, vqa_pairs: Sequence[tuple[str, str]]) -> list[E
         examples.append(
             replace(description, question=question, answer=answer, kind="human", absent=absent)
         )
-    captions = " ".join(photo.captions)
-    # The subject is the captions' own word for the object with the largest boxes.
-    mentions = sorted(find_mentions(captions), key=lambda mention: -photo.box_areas[mention.name])
-    subjects = [x.word for x in mentions if x.name in captioned and " is " in format_denial(x.word)]
-    if subjects:
-        template = SENTENCE_QUESTIONS[photo.id // 3 % len(SENTENCE_QUESTIONS)]
-        question = template.format(subjects[0])
-        examples.append(replace(description, question=question, kind="sentence", captions=captions))
     return examples
 
 
-def add_false_premises(examples: Sequence[Example]) -> list[Example]:
-    """Ask each open question about "the dog" once more, of a photo whose labels have no dog.
-
-    So each such wording is as often true as false, and leaks nothing.
-    """
-    photos = [example for example in examples if example.kind == "description"]
+def build_false_premises(questions: Sequence[Example], targets: Sequence[Example]) -> list[Example]:
+    """Ask each open question about "the dog" again, of a photo of `targets` that has no dog."""
+    photos = [example for example in targets if example.kind == "description"]
     added = []
-    for example in examples:
+    for example in questions:
         premises = find_premises(example.question)
         # "No" answers "Is the dog wet?" correctly with no dog there, so only open questions serve.
         is_open = example.kind == "human" and not re.fullmatch(r"(Yes|No|0|None)\.", example.answer)
@@ -141,4 +120,4 @@ def add_false_premises(examples: Sequence[Example]) -> list[Example]:
                     kind="false premise",
                 )
             )
-    return [*examples, *added]
+    return added

@@ -1,5 +1,6 @@
 """The examples of one run: their sources, and their splits."""
 
+import warnings
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,11 +8,15 @@ from typing import Any
 
 from hsclrl_lab.files import UserError, compute_digest
 from hsclrl_lab.mmhal import bench, coco, downloads
+from hsclrl_lab.mmhal.chair import Chair
 from hsclrl_lab.mmhal.examples import SPLIT_BOUNDS, Example, get_split, group_by_image, read_triples
 from hsclrl_lab.mmhal.images import hash_image
 from hsclrl_lab.mmhal.settings import Settings
+from hsclrl_lab.mmhal.text import tokenize
 
 DATA_DIRECTORY = Path("data")  # downloads and caches
+MIN_TRIPLES = 500  # to train on; with fewer, there is a warning
+FALSE_PREMISE_RATIO = 2 / 3  # to the questions by people, in training
 
 
 @dataclass
@@ -21,6 +26,7 @@ class Data:
     eval_set: list[Example]
     benchmark: dict[int, Example]  # the questions to ask, by index
     records: list[Any]  # all of the benchmark's
+    chair: Chair | None = None
 
     def compute_digest(self) -> str:
         """Other questions, photos or labels make another run, wherever their files are."""
@@ -77,20 +83,55 @@ def split_examples(examples: list[Example], max_policy_photos: int) -> dict[str,
     return splits
 
 
+def build_policy_set(splits: dict[str, list[Example]]) -> list[Example]:
+    """Return people's questions about pi's photos, and false premises about the same photos.
+
+    No question has the wording of a held-out false premise.
+    """
+    held_out = splits["test"] + splits["validation"]
+    excluded = {tuple(tokenize(x.question)) for x in coco.build_false_premises(held_out, held_out)}
+
+    def select_questions(examples: list[Example]) -> list[Example]:
+        return [
+            x for x in examples if x.kind == "human" and tuple(tokenize(x.question)) not in excluded
+        ]
+
+    photos = splits["policy"] or splits["verifier"]  # with very few photos, F and pi share them
+    questions = select_questions(photos)
+    wordings = select_questions(splits["policy"] + splits["verifier"])
+    false_premises = coco.build_false_premises(wordings, photos)
+    return questions + false_premises[: int(FALSE_PREMISE_RATIO * len(questions))]
+
+
+def read_coco_data(args: Namespace, settings: Settings) -> Data:
+    splits = split_examples(read_coco_examples(args, settings.photos), settings.policy_photos)
+    held_out = splits[settings.split]
+    eval_set = [x for x in held_out if x.kind == "description"][: settings.descriptions]
+    chair = Chair(args.chair or downloads.fetch_chair_words(DATA_DIRECTORY)) if eval_set else None
+    eval_set += [x for x in held_out if x.kind == "human"]
+    eval_set += coco.build_false_premises(held_out, held_out)
+    if settings.evaluated_digest:
+        return Data([], [], eval_set, {}, [], chair)
+    verifier_set = splits["verifier"] or splits["policy"]
+    return Data(verifier_set, build_policy_set(splits), eval_set, {}, [], chair)
+
+
+def read_own_data(path: Path, settings: Settings) -> Data:
+    examples = read_triples(path, for_training=not settings.evaluated_digest)
+    if settings.evaluated_digest:
+        return Data([], [], examples, {}, [])
+    splits = split_examples(examples, max_policy_photos=0)
+    triples = splits["verifier"]  # all that are not held out
+    if len(triples) < MIN_TRIPLES:
+        message = f"only {len(triples)} triples are not held out. With under {MIN_TRIPLES}"
+        warnings.warn(f"{message}, training may make the answers worse", stacklevel=2)
+    return Data(triples, triples, splits[settings.split], {}, [])
+
+
 def read_data(args: Namespace, settings: Settings) -> Data:
-    is_training = not settings.evaluated_digest
-    if args.triples:
-        examples = read_triples(args.triples, is_training)
-    else:
-        examples = read_coco_examples(args, settings.photos)
-    splits = split_examples(examples, settings.policy_photos)
-    eval_set = examples if args.triples and not is_training else splits[settings.split]
-    data = Data([], [], coco.add_false_premises(eval_set), {}, [])
-    if is_training:  # with very few photos, F and pi share them
-        data.verifier_set = splits["verifier"] or splits["policy"]
-        data.policy_set = coco.add_false_premises(splits["policy"] or splits["verifier"])
-        if not data.policy_set:
-            raise UserError("there are too few photos: by its hash, each one is held out")
+    data = read_own_data(args.triples, settings) if args.triples else read_coco_data(args, settings)
+    if not settings.evaluated_digest and not data.policy_set:
+        raise UserError("there are too few photos: by its hash, each one is held out")
     if settings.split == "test" and settings.bench_questions:
         data.records, images = bench.read_benchmark(
             args.mmhal or downloads.fetch_mmhal(DATA_DIRECTORY)

@@ -1,13 +1,16 @@
-"""Downloading MMHal-Bench, COCO and VQA. A file gets its final name only once it is complete."""
+"""Downloading the data sets. A file gets its final name only once it is complete."""
 
 import io
+import time
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http.client import HTTPException
 from pathlib import Path, PurePath
 from typing import Any
+from urllib.request import urlopen
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -19,18 +22,21 @@ from hsclrl_lab.mmhal.images import open_image
 MMHAL = "Shengcao1006/MMHal-Bench"
 COCO_URL = "http://images.cocodataset.org/annotations/annotations_trainval2017.zip"
 VQA_URL = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa/{}_Val_mscoco.zip"
-LOCAL_HINT = "--mmhal, --coco and --vqa take local copies"
+CHAIR_URL = "https://raw.githubusercontent.com/LisaAnne/Hallucination/master/data/synonyms.txt"
+LOCAL_HINT = "--mmhal, --coco, --vqa and --chair take local copies"
 RETRIES = 5
 
 
 def download_bytes(url: str) -> io.BytesIO:
-    from huggingface_hub.utils import http_backoff  # it retries with exponential backoff
-
-    try:
-        response = http_backoff("GET", url, max_retries=RETRIES, timeout=60)
-        return io.BytesIO(response.raise_for_status().content)
-    except Exception as error:  # the exception types depend on the library's HTTP client
-        raise UserError(f"cannot download {url}: {error}. {LOCAL_HINT}") from error
+    """Retry with exponential backoff. huggingface_hub's client would obey HF_HUB_OFFLINE."""
+    for attempt in range(RETRIES + 1):
+        time.sleep(2**attempt // 2)
+        try:
+            with urlopen(url, timeout=60) as response:
+                return io.BytesIO(response.read())
+        except (OSError, HTTPException, ValueError) as error:
+            message = f"cannot download {url}: {error!r}. {LOCAL_HINT}"
+    raise UserError(message)
 
 
 def extract_archive(get_archive: Callable[[], Any], output_directory: Path, *prefixes: str) -> Path:
@@ -83,6 +89,17 @@ def fetch_vqa(data_directory: Path) -> Path:
     for part, name in zip(("Questions", "Annotations"), VQA_FILES, strict=True):
         extract_archive(partial(download_bytes, VQA_URL.format(part)), data_directory / "vqa", name)
     return data_directory / "vqa"
+
+
+def fetch_chair_words(data_directory: Path) -> Path:
+    path = data_directory / "chair" / "synonyms.txt"
+    if not path.exists():
+        content = download_bytes(CHAIR_URL).getvalue()
+        if not content.startswith(b"person"):  # such as a proxy's HTML page
+            raise UserError(f"{CHAIR_URL} did not return the word list. {LOCAL_HINT}")
+        with atomic_write(path) as file:
+            file.write(content)
+    return path
 
 
 def fetch_photos(urls: Mapping[Path, str]) -> None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError
 from hsclrl_lab.mmhal.cache import Cache
 from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.images import ImageSource, open_image
+from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.vlm import get_model_type, import_transformers
 
 BATCH_SIZE = 16
@@ -23,13 +23,16 @@ BATCH_SIZE = 16
 class Encoders:
     """Embeddings have unit norm, and are returned on the CPU. With `cache_root` they are cached."""
 
-    def __init__(self, name: str, device: torch.device, cache_root: Path | None = None) -> None:
+    def __init__(
+        self, settings: Settings, device: torch.device, cache_root: Path | None = None
+    ) -> None:
+        name = settings.verifier
         if get_model_type(name) != "siglip":
             raise UserError(f"--verifier {name} is not a SigLIP of a fixed resolution")
         transformers = import_transformers()
         self.name = name
         self.device = device
-        dtype = hardware.get_compute_dtype(device)
+        dtype = settings.get_dtype()
         self.model = transformers.SiglipModel.from_pretrained(name, dtype=dtype).to(device)
         self.image_processor = transformers.SiglipImageProcessorPil.from_pretrained(name)
         context = [self.image_processor.to_json_string()]
@@ -55,31 +58,34 @@ class Encoders:
         return self.model.get_image_features(pixel_values=pixels).pooler_output
 
     def run_text_tower(self, texts: list[str]) -> Tensor:
-        """SigLIP was trained on lowercase text, padded to its full length."""
+        """SigLIP was trained on lowercase text, padded to its full length.
+
+        A longer text is split into windows of that length, and their embeddings are summed.
+        """
         inputs = self.tokenizer(
             [text.lower() for text in texts],
             padding="max_length",
             max_length=self.model.config.text_config.max_position_embeddings,
             truncation=True,
+            return_overflowing_tokens=True,
             split_special_tokens=True,
             return_tensors="pt",
         )
-        return self.model.get_text_features(
-            input_ids=inputs.input_ids.to(self.device)
-        ).pooler_output
+        inputs = inputs.to(self.device)
+        windows = self.model.get_text_features(input_ids=inputs.input_ids).pooler_output.float()
+        sums = windows.new_zeros(len(texts), windows.shape[1])
+        return sums.index_add(0, inputs.overflow_to_sample_mapping, windows)
 
     def compute_embeddings(self, keys: list[str], inputs: Sequence[Any], tower: Callable) -> Tensor:
         inputs_by_key = dict(zip(keys, inputs, strict=True))
 
-        def run_tower(missing: list[str]) -> Iterator[tuple[str, list[float]]]:
+        def run_tower(missing: list[str]) -> Iterator[tuple[str, Tensor]]:
             batches = list(batched(missing, BATCH_SIZE))
-            for batch in tqdm(batches, "encoding", leave=False, disable=not self.cache.directory):
+            for batch in tqdm(batches, "encoding", leave=False, disable=len(batches) < 4):
                 with torch.no_grad():
-                    outputs = tower([inputs_by_key[key] for key in batch]).float()
-                yield from zip(batch, torch.nn.functional.normalize(outputs).tolist(), strict=True)
+                    outputs = tower([inputs_by_key[key] for key in batch]).float().cpu()
+                for key, output in zip(batch, torch.nn.functional.normalize(outputs), strict=True):
+                    yield key, output.clone()  # a view would be saved with its whole batch
 
-        embeddings = []
-        for chunk in batched(keys, 64 * BATCH_SIZE):  # lists of floats take 8 times the memory
-            values = self.cache.get_values(chunk, run_tower)
-            embeddings.append(torch.tensor([values[key] for key in chunk]))
-        return torch.cat(embeddings)
+        values = self.cache.get_values(keys, run_tower)
+        return torch.stack([values[key] for key in keys]) if keys else torch.empty(0)

@@ -1,7 +1,8 @@
 """An example is the paper's (I, T, T_h) with a question. Reading a user's own, and splitting."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,13 +14,13 @@ MAX_TRIPLES = 100_000
 MAX_CHARACTERS = 1000  # of a question or an answer
 # A photo's split depends on its own hash alone: the upper bound of each, for a hash in [0, 1).
 SPLIT_BOUNDS = {"test": 0.22, "validation": 0.32, "policy": 0.57, "verifier": 1.0}
-# "sentence" needs a sentence for an answer; "seen" is about a photo that the weights trained on.
-Kind = Literal["own", "human", "false premise", "description", "sentence", "benchmark", "seen"]
+# "seen" is about a photo that the weights were trained on.
+Kind = Literal["own", "human", "false premise", "description", "benchmark", "seen"]
 
 
 @dataclass(frozen=True)
 class Example:
-    image: ImageSource
+    image: ImageSource = field(compare=False)
     image_hash: str
     question: str
     answer: str = ""  # T, the reference
@@ -27,12 +28,20 @@ class Example:
     kind: Kind = "own"
     present: frozenset[str] = frozenset()  # the objects that the labels confirm
     absent: frozenset[str] = frozenset()  # and those that they rule out
-    captions: str = ""  # the reference of a question of kind "sentence"
+    boxes: frozenset[str] = frozenset()  # the classes of COCO's boxes, for CHAIR
+    captions: tuple[str, ...] = ()  # COCO's, for CHAIR
     source_id: str = ""  # identifies a data set's photo even if it was resized
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def clean_text(value: Any, name: str) -> str:
-    if type(value) in (int, float):  # "answer": 3
+    if type(value) in (int, float) and not is_missing(value):  # "answer": 3
         value = str(value)
     if not isinstance(value, str) or not value.strip():
         raise UserError(f"{name} is missing, empty or not text")
@@ -80,7 +89,7 @@ def read_texts(record: dict[str, Any], for_training: bool) -> tuple[str, str, st
     question = clean_text(record.get("question"), '"question"')
     answer, hallucination = (
         clean_text(record.get(key), f'"{key}"')
-        if for_training or record.get(key) not in (None, "")
+        if for_training or not is_missing(record.get(key))
         else ""
         for key in ("answer", "hallucination")
     )

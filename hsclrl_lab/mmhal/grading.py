@@ -5,10 +5,12 @@ from itertools import pairwise
 from typing import Literal
 
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.objects import find_objects
+from hsclrl_lab.mmhal.objects import find_mentions, find_objects, format_denial
 from hsclrl_lab.mmhal.text import (
+    OBJECT_STEMS,
     STOP_WORDS,
     get_content_words,
+    get_literal_words,
     is_same_text,
     normalize_word,
     split_sentences,
@@ -55,6 +57,11 @@ def matches_reference(question: str, reference: str, answer: str, hallucination:
     sentence = normalize_text(split_sentences(answer)[0])
     if EVASION.search(sentence) or (hallucination and is_same_text(answer, hallucination)):
         return False
+    false_words = get_literal_words(hallucination) - get_literal_words(
+        f"{question} {reference} yes no not"
+    )
+    if false_words & get_literal_words(sentence):
+        return False
     reference = normalize_text(reference)
     if YES_OR_NO.match(reference):
         return matches_yes_or_no(question, reference, sentence, hallucination)
@@ -84,10 +91,12 @@ def is_number(word: str) -> bool:
 
 
 def matches_yes_or_no(question: str, reference: str, sentence: str, hallucination: str) -> bool:
-    """A bare yes or no suffices. If the reference gives a reason, another reason is incorrect."""
+    """A bare yes or no suffices. If the reference gives a reason, another reason is incorrect.
+
+    Without one, `sentence` must repeat all that was asked: "It is blue" is no yes to "Is it red?".
+    """
     asked = get_content_words(question)
-    actual = get_content_words(sentence)
-    restates_question = len(actual & asked) > len(asked) / 2
+    restates_question = asked and asked <= get_content_words(sentence)
     is_relevant = YES_OR_NO.match(sentence) or (
         restates_question and not is_enumeration(question, reference, sentence)
     )
@@ -134,18 +143,25 @@ def has_key_words(question: str, reference: str, sentence: str, hallucination: s
         get_content_words, (question, reference, hallucination, sentence)
     )
     key = expected - false - asked or expected - false or expected
-    rivals = set(false - expected - {"yes", "no"})
+    actual |= {OBJECT_STEMS.get(word, word) for word in actual} & key  # a duck is a bird
+    competing_words = set(false - expected - {"yes", "no"})
     for group in [*EXCLUSIVE_GROUPS, set(filter(is_number, actual | key))]:
         if group & key:
-            rivals |= group - expected
+            competing_words |= group - expected
     choice = re.search(r"(\w+),? or (?:an? |the )?(\w+)", question)
     if not key <= asked:  # the question's words may be repeated, unless it offers a choice
-        rivals -= asked
+        competing_words -= asked
     elif choice:
-        rivals |= get_content_words(" ".join(choice.groups())) - expected
+        competing_words |= get_content_words(" ".join(choice.groups())) - expected
     required_count = len(key) if len(key) < 3 else len(key) / 2
     has_numbers = set(filter(is_number, key)) <= actual
-    return len(key & actual) >= required_count and has_numbers and not actual & rivals
+    return len(key & actual) >= required_count and has_numbers and not actual & competing_words
+
+
+def find_denied_objects(question: str, answer: str) -> set[str]:
+    """Return the objects that the first sentence of `answer` says are absent."""
+    mentions = [*find_mentions(question), *find_mentions(answer)]
+    return {x.name for x in mentions if matches_reference(question, format_denial(x.word), answer)}
 
 
 def grade_objects(example: Example, text: str) -> Grade:
@@ -166,10 +182,5 @@ def grade_answer(example: Example, answer: str) -> Grade:
     object_grade = grade_objects(example, answer)
     if example.kind == "description" or object_grade == "incorrect":
         return object_grade
-    if example.kind == "sentence":  # one word cannot answer it, nor can colors and numbers
-        supported = get_content_words(" ".join([example.captions, *example.present]))
-        new_words = get_content_words(answer) - get_content_words(example.question)
-        matches = [x for x in new_words & supported - COLORS if not is_number(x)]
-        return "correct" if len(matches) >= 2 else "ungraded"
     is_match = matches_reference(example.question, example.answer, answer, example.hallucination)
     return "correct" if is_match else "incorrect"

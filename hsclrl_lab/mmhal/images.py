@@ -55,12 +55,13 @@ def read_orientation(image: Image.Image) -> Any:
 
 
 def convert_to_8_bits(image: Image.Image) -> Image.Image:
-    max_level = 1 if image.mode == "F" else 65_535
+    """The mode does not give the bit depth, so take the smallest that holds the image's levels."""
     if image.mode not in "IF":
         image = image.convert("I")
     extrema: Any = image.getextrema()
-    if not 0 <= extrema[0] <= extrema[1] <= max_level:
-        raise ValueError(f"its levels must be from 0 to {max_level:,} in mode {image.mode}")
+    if not 0 <= extrema[0] <= extrema[1] <= 65_535:
+        raise ValueError(f"its levels must be from 0 to 65,535 in mode {image.mode}")
+    max_level = next(2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if extrema[1] <= 2**bits - 1)
     return image.point(lambda level: level * (255 / max_level) + 0.5).convert("L")
 
 

@@ -1,207 +1,239 @@
-"""Answer questions about images with a trained run: generate, verify, select."""
+"""Use a trained run: answer questions about images, or verify the objects in any text."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import batched, pairwise
 from pathlib import Path
+from pkgutil import resolve_name
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
+from tqdm import tqdm
 
 from hsclrl_lab import hardware
-from hsclrl_lab.files import UserError, report_malformed
-from hsclrl_lab.mmhal.candidates import (
-    KEEP,
-    NEUTRAL_LOSS,
-    Candidate,
-    Step,
-    add_features,
-    build_steps,
-)
+from hsclrl_lab.files import UserError, compute_digest, report_malformed
+from hsclrl_lab.mmhal.cache import MEMORY_ENTRIES, hash_weights
 from hsclrl_lab.mmhal.encoders import Encoders
-from hsclrl_lab.mmhal.examples import Example, clean_text
-from hsclrl_lab.mmhal.generator import SAMPLE_COUNT, Generation, generate_answers
-from hsclrl_lab.mmhal.grading import ABSTENTION
+from hsclrl_lab.mmhal.examples import Example, clean_text, group_by_image
+from hsclrl_lab.mmhal.generation import Row, generate_rows
 from hsclrl_lab.mmhal.images import hash_image, open_image
-from hsclrl_lab.mmhal.objects import find_premises
-from hsclrl_lab.mmhal.policy import Agent, stack_steps
+from hsclrl_lab.mmhal.objects import OBJECTS, find_mentions, find_objects
+from hsclrl_lab.mmhal.policy import Agent
 from hsclrl_lab.mmhal.settings import Settings
-from hsclrl_lab.mmhal.verifier import Verifier
+from hsclrl_lab.mmhal.text import find_sentence_ends
+from hsclrl_lab.mmhal.verifier import ObjectLosses, build_verifier, load_verifier
 from hsclrl_lab.mmhal.vlm import VLM
 from hsclrl_lab.runs import checkpoints, directory
 
-ACTION_NAMES = {
-    "draft": "keep",
-    "skip": "skip",
-    "brief": "replace",
-    "sample": "replace",
-    "denial": "deny",
-}
+MAX_TOKENS = 1024  # of an answer, as in the benchmark's script
+MAX_TEXT_CHARACTERS = 100_000  # for verify_texts
+ImageText = tuple[str | Path | Image.Image, str]
 
 
 class Decision(NamedTuple):
-    sentence: str  # the draft's
-    action: str  # "keep", "skip", "replace" or "deny"
-    text: str  # what the answer has in its place; empty if skipped
-    losses: dict[str, float]  # the verifier's L_HSCL of each object that it names or presupposes
-    reason: str  # the strongest evidence against the sentence; empty if kept
+    sentence: str
+    action: str  # "keep" or "skip"
+    text: str  # what `after` has in its place: the sentence, or nothing
+    losses: dict[str, float]  # the verifier's L_HSCL of each object that it adds to the question
+    reason: str  # empty if kept
 
 
 class Answer(NamedTuple):
-    before: str  # the generator's draft
-    after: str
-    decisions: list[Decision]  # for each sentence, until one ends the answer
+    before: str  # the base model's answer
+    after: str  # the trained model's, without the sentences that the verifier rejects
+    decisions: list[Decision]  # for each sentence of `unfiltered`
+    unfiltered: str  # the trained model's answer
+    confidence: float  # the geometric mean of the probabilities of its tokens
 
 
-class Episode(NamedTuple):
-    """One question's candidates, with the evidence about them."""
+class ObjectCheck(NamedTuple):
+    name: str  # one of OBJECTS
+    start: int  # text[start:end] is the word that names it
+    end: int
+    loss: float  # L_HSCL of its presence
+    is_rejected: bool
 
-    example: Example
-    generation: Generation
-    steps: list[Step]
-    object_losses: dict[str, float]  # the verifier's, for the objects that occur in it
 
-
-@dataclass
 class Answerer:
-    settings: Settings
-    vlm: VLM
-    encoders: Encoders
-    agent: Agent
-    verify_sentences: bool = False  # F was trained on whole sentences, from a user's triples
-    cache_root: Path | None = None
+    """The models of a run, with the weights of `checkpoint`, or untrained if that is None."""
 
-    def answer_questions(
-        self, questions: Iterable[tuple[str | Path | Image.Image, str]], price: float | None = None
-    ) -> list[Answer]:
-        """Answer each (image, question), in batches. A higher `price` makes pi more cautious."""
-        settings = self.settings if price is None else replace(self.settings, price=price)
-        return self.select_answers(self.build_episodes(read_questions(questions)), settings.price)
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: checkpoints.Checkpoint | None,
+        device: torch.device,
+        cache_root: Path | None = None,
+    ) -> None:
+        self.settings = settings
+        self.cache_root = cache_root
+        self.vlm = VLM(settings, device, cache_root)
+        self.encoders = Encoders(settings, device, cache_root)
+        if checkpoint:
+            verifier = load_verifier(checkpoint, settings.tau)
+        else:
+            verifier = build_verifier(self.encoders, OBJECTS, settings.tau)
+        self.verifier = verifier.to(device)
+        self.agent = Agent(self.vlm, self.verifier, settings)
+        if checkpoint and "model" in checkpoint["task"]:  # otherwise it has F alone
+            if checkpoint["task"]["model_digest"] != self.vlm.compute_digest():
+                raise UserError(
+                    f"the adapter was trained with --model {checkpoint['task']['model']}"
+                )
+            checkpoints.load_weights(self.agent, checkpoint["agent"])
 
-    @torch.no_grad()
-    def build_episodes(self, examples: Sequence[Example]) -> list[Episode]:
-        if not examples:
-            return []
-        generations = generate_answers(self.vlm, examples, self.cache_root)
-        v = self.encoders.encode_images(examples)
-        verifier = self.agent.verifier
-        all_losses, _ = verifier.compute_losses(v)
-        all_likelihoods = verifier.compute_likelihoods(v)
-        indices = {name: index for index, name in enumerate(verifier.objects)}
-        episodes = []
-        for row, (example, generation) in enumerate(zip(examples, generations, strict=True)):
-            names = [x for x in generation["presence"] if x in indices and self.settings.hscl]
-            losses = {name: all_losses[row, indices[name]].item() for name in names}
-            evidence = {
-                "belief": {name: math.exp(-loss) for name, loss in losses.items()},
-                "likelihood": {name: all_likelihoods[row, indices[name]].item() for name in names},
-                "presence": generation["presence"],
-            }
-            steps = build_steps(example.question, generation)
-            add_features(example.question, steps, evidence)
-            episodes.append(Episode(example, generation, steps, losses))
-        if self.verify_sentences and self.settings.hscl:
-            self.add_sentence_beliefs(episodes, v)
-        return episodes
+    def answer_questions(self, questions: Iterable[ImageText]) -> list[Answer]:
+        """Answer each (image, question), in batches. An image is a path or a PIL image."""
+        return self.answer_examples(read_questions(questions), MAX_TOKENS)
 
-    def add_sentence_beliefs(self, episodes: Sequence[Episode], v: torch.Tensor) -> None:
-        """Line 7 with each first sentence as T, and the best of the others as T_h."""
-        for episode, image in zip(episodes, v, strict=True):
-            candidates = episode.steps[0][KEEP:]
-            if len(candidates) > 1:
-                t = self.encoders.encode_texts([candidate.text for candidate in candidates])
-                beliefs = (-self.agent.verifier.compute_rival_losses(image, t)).exp()
-                for candidate, belief in zip(candidates, beliefs.tolist(), strict=True):
-                    candidate.features["sentence_belief"] = belief
+    def answer_examples(self, examples: Sequence[Example], max_tokens: int) -> list[Answer]:
+        adapter_digest = hash_weights(self.agent.get_adapter_weights().values())
+        threshold = self.settings.threshold if self.settings.hscl else math.inf
+        answers = {}
+        for groups in batched(group_by_image(examples), MEMORY_ENTRIES):
+            batch = [example for group in groups for example in group]
+            with self.agent.policy.disable_adapter():
+                before = self.generate_texts(batch, max_tokens, "base")
+            after = self.generate_texts(batch, max_tokens, adapter_digest)
+            v = self.encoders.encode_images([group[0] for group in groups])
+            for group, losses in zip(groups, self.verifier.list_losses(v), strict=True):
+                for example in group:
+                    text, confidence = after[example]
+                    decisions, filtered = filter_sentences(
+                        example.question, text, losses, threshold
+                    )
+                    answers[example] = Answer(
+                        before[example][0], filtered, decisions, text, confidence
+                    )
+        return [answers[example] for example in examples]
 
-    def select_answers(self, episodes: Sequence[Episode], price: float) -> list[Answer]:
-        if not episodes:
-            return []
-        state = stack_steps([step for episode in episodes for step in episode.steps])
-        actions = iter(self.agent.select_actions(state, price))
-        return [build_answer(x, [step[next(actions)] for step in x.steps]) for x in episodes]
+    def generate_texts(
+        self, examples: Sequence[Example], max_tokens: int, weights_name: str
+    ) -> dict[Example, tuple[str, float]]:
+        """Return each greedy answer and its confidence. They are cached under `weights_name`."""
 
+        def get_key(example: Example) -> tuple:
+            return weights_name, max_tokens, example.image_hash, example.question
 
-def build_answer(episode: Episode, selected: Sequence[Candidate]) -> Answer:
-    decisions: list[Decision] = []
-    for step, candidate in zip(episode.steps, selected, strict=True):
-        premises = () if decisions else find_premises(episode.example.question)
-        names = (
-            candidate.objects
-            if candidate.source == "denial"
-            else step[KEEP].objects.union(premises)
-        )
-        losses = {x: loss for x, loss in episode.object_losses.items() if x in names}
-        presence = {name: episode.generation["presence"][name] for name in sorted(names)}
-        reason = "" if candidate is step[KEEP] else explain_edit(step, losses, presence)
-        text = "" if candidate.source == "skip" else candidate.text
-        decisions.append(
-            Decision(step[KEEP].text, ACTION_NAMES[candidate.source], text, losses, reason)
-        )
-        if not candidate.continues:
-            break
-    draft = episode.generation["completions"][0]
-    if draft["is_complete"] and all(decision.action == "keep" for decision in decisions):
-        return Answer(draft["text"].strip(), draft["text"].strip() or ABSTENTION, decisions)
-    after = " ".join(decision.text for decision in decisions if decision.text)
-    return Answer(draft["text"].strip(), after or ABSTENTION, decisions)
+        def generate_missing(keys: list[tuple]) -> Iterator[tuple[tuple, tuple[str, float]]]:
+            rows = [Row(unique[key], self.vlm.encode_prompt(unique[key].question)) for key in keys]
+            show_progress = partial(tqdm, leave=False, disable=not self.cache_root)
+            for row in show_progress(
+                generate_rows(self.vlm, rows, max_tokens), "answering", len(rows)
+            ):
+                text = self.vlm.decode(row.answer).strip()
+                yield get_key(row.example), (text, math.exp(fmean(row.log_probs)))
+
+        unique = {get_key(example): example for example in examples}
+        if self.cache_root:
+            values = self.vlm.cache.get_values(unique, generate_missing)
+        else:  # in memory, answers would displace the images' features
+            values = dict(generate_missing(list(unique)))
+        return {example: values[get_key(example)] for example in examples}
 
 
-def explain_edit(step: Step, losses: dict[str, float], presence: dict[str, float]) -> str:
-    """pi weighs all the evidence. This names the first kind that is against the draft."""
-    name = max(losses, key=losses.__getitem__, default="")
-    if name and losses[name] > NEUTRAL_LOSS:
-        return f'the verifier rejects "{name}": L_HSCL {losses[name]:.2f}, above {NEUTRAL_LOSS:.2f}'
-    name = min(presence, key=presence.__getitem__, default="")
-    if name and presence[name] < 0.5:
-        return f'the generator itself gives "{name}" a probability of {presence[name]:.2f}'
-    features = step[KEEP].features
-    reason = f"the generator's least likely token has probability {features['least_token']:.2f}"
-    if len(step) > KEEP + 1:
-        count = round(features["sample_agreement"] * (SAMPLE_COUNT + 1) - 0.5)
-        reason += f", and {count} of {SAMPLE_COUNT} samples agree"
-    return reason
+def filter_sentences(
+    question: str, text: str, losses: dict[str, ObjectLosses], threshold: float
+) -> tuple[list[Decision], str]:
+    """Drop each sentence that names a rejected object, but never all of them.
+
+    The question's own objects are not checked: "Who invented the airplane?" claims no airplane.
+    """
+    spans = [text[start:end] for start, end in pairwise([0, *find_sentence_ends(text), len(text)])]
+    asked = {mention.name for mention in find_mentions(question)}
+    names = [sorted(find_objects(span) & losses.keys() - asked) for span in spans]
+    margins = [max((losses[name].get_margin() for name in x), default=-math.inf) for x in names]
+    threshold = max(threshold, min(margins))
+    decisions = []
+    for span, objects, margin in zip(spans, names, margins, strict=True):
+        object_losses = {name: losses[name].present for name in objects}
+        decision = Decision(span.strip(), "keep", span.strip(), object_losses, "")
+        if margin > threshold:
+            name = max(objects, key=lambda name: losses[name].get_margin())
+            present, absent = losses[name]
+            values = f"{present:.2f} if present, {absent:.2f} if absent"
+            reason = f'the verifier rejects "{name}": L_HSCL {values}'
+            decision = decision._replace(action="skip", text="", reason=reason)
+        decisions.append(decision)
+    kept = [span for span, decision in zip(spans, decisions, strict=True) if decision.text]
+    return decisions, "".join(kept).strip()
 
 
-def read_questions(questions: Iterable[tuple[str | Path | Image.Image, str]]) -> list[Example]:
+def read_image(image: str | Path | Image.Image) -> Example:
+    """Validate `image`. A PIL image is copied, since an animation's frames are all one object."""
+    if isinstance(image, Image.Image):
+        image = open_image(image)
+        return Example(image, f"{image.size} {compute_digest(image.tobytes())}", "")
+    open_image(Path(image), max_side=64)
+    return Example(Path(image), hash_image(Path(image)), "")
+
+
+def read_questions(questions: Iterable[ImageText]) -> list[Example]:
     """Validate every image and question, before any is answered."""
+    images: dict[str, Example] = {}  # so that one copy of each is kept
     examples = []
     for image, question in questions:
-        question = clean_text(question, "the question")
-        if isinstance(image, Image.Image):
-            examples.append(Example(image, f"object {id(image)}", question))
-        else:
-            open_image(Path(image), max_side=64)
-            examples.append(Example(Path(image), hash_image(Path(image)), question))
+        example = read_image(image)
+        example = images.setdefault(example.image_hash, example)
+        examples.append(replace(example, question=clean_text(question, "the question")))
     return examples
 
 
-def load_models(
-    settings: Settings, device: torch.device, cache_root: Path | None
-) -> tuple[VLM, Encoders]:
-    vlm = VLM(settings.model, settings.tile_grid if settings.tiles else 0, device)
-    return vlm, Encoders(settings.verifier, device, cache_root)
-
-
-def load_agent(run_directory: Path, settings: Settings) -> tuple[Agent, dict[str, Any]]:
-    """Return the trained F and pi, and the metadata of their training."""
-    checkpoint = checkpoints.read_checkpoint(run_directory)
-    with report_malformed(run_directory / "checkpoint.pt"), torch.random.fork_rng([]):
-        metadata = {key: checkpoint["task"][key] for key in ("objects", "seen", "verify_sentences")}
-        verifier = Verifier(
-            metadata["objects"], checkpoint["agent"]["verifier.texts"], settings.tau
-        )
-        agent = Agent(verifier, settings.reinforce)
-    checkpoints.load_weights(agent, checkpoint["agent"])
-    return agent, metadata
+def build_answerer(
+    settings: Settings,
+    checkpoint: checkpoints.Checkpoint | None,
+    device: torch.device,
+    cache_root: Path | None,
+) -> Answerer:
+    """The type of `settings` selects the type of the answerer."""
+    return resolve_name(settings.ANSWERER)(settings, checkpoint, device, cache_root)
 
 
 def load_answerer(run: str | Path, device: str = "auto", **overrides: Any) -> Answerer:
-    """Load the run in the directory `run`. `overrides` are settings, such as `model` or `price`."""
+    """Load the run in the directory `run`. `overrides` are settings, such as `threshold`."""
     settings = replace(directory.read_settings(Path(run), Settings), **overrides)
-    if type(settings) is not Settings:
-        raise UserError(f"{run} has a format from 1 to 3, which supports only the report and --ask")
-    agent, metadata = load_agent(Path(run), settings)
-    vlm, encoders = load_models(settings, hardware.prepare_device(device), cache_root=None)
-    return Answerer(settings, vlm, encoders, agent, metadata["verify_sentences"])
+    checkpoint = checkpoints.read_checkpoint(Path(run))
+    with torch.random.fork_rng([]):  # leave the caller's generator as it was
+        return build_answerer(settings, checkpoint, hardware.prepare_device(device), None)
+
+
+def verify_texts(
+    pairs: Iterable[ImageText],
+    run: str | Path = "data/results/answerer",
+    device: str = "auto",
+    threshold: float = 0.0,
+) -> list[list[ObjectCheck]]:
+    """For each (image, text), check the objects that the text asserts. It loads only V and F."""
+    images = []
+    texts = []
+    for image, text in pairs:
+        if not isinstance(text, str) or len(text) > MAX_TEXT_CHARACTERS:
+            raise UserError(
+                f"a text must be a string of at most {MAX_TEXT_CHARACTERS:,} characters"
+            )
+        images.append(read_image(image))
+        texts.append(text)
+    settings = directory.read_settings(Path(run), Settings)
+    encoders = Encoders(settings, hardware.prepare_device(device))
+    with report_malformed(Path(run, "checkpoint.pt")):
+        verifier = load_verifier(checkpoints.read_checkpoint(Path(run)), settings.tau)
+    checks = []
+    for v, text in zip(encoders.encode_images(images), texts, strict=True):
+        (losses,) = verifier.list_losses(v[None])
+        mentions = [x for x in find_mentions(text) if not x.is_negated and x.name in losses]
+        checks.append(
+            [
+                ObjectCheck(
+                    x.name,
+                    x.start,
+                    x.end,
+                    losses[x.name].present,
+                    losses[x.name].get_margin() > threshold,
+                )
+                for x in mentions
+            ]
+        )
+    return checks

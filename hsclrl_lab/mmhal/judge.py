@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from hsclrl_lab import hardware
 from hsclrl_lab.files import read_json
 from hsclrl_lab.mmhal.cache import Cache
 from hsclrl_lab.mmhal.grading import is_abstention
@@ -40,7 +39,7 @@ def compute_entailment(
     transformers = import_transformers()
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENTAILMENT_MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        ENTAILMENT_MODEL, dtype=hardware.get_compute_dtype(device)
+        ENTAILMENT_MODEL, dtype=torch.float32
     ).to(device)
 
     def run_model(missing: list[Pair]) -> Iterator[tuple[Pair, list[float]]]:

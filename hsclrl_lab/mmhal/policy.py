@@ -1,91 +1,141 @@
-"""Select: pi scores each candidate from the verifier's and the generator's evidence."""
+"""pi: the vision-language model with LoRA adapters. An action is the first sentence of an answer.
+
+This is REINFORCE with the mean reward of a question's samples as the baseline. It differs from the
+paper in one way: the last sample of a group may be the verifier's correction, or the user's T.
+"""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-import hsclrl
-from hsclrl import State
-from hsclrl_lab.mmhal.candidates import ACTION_COUNT, KEEP, NEUTRAL_LOSS, SKIP, Step
-from hsclrl_lab.mmhal.verifier import Verifier
+from hsclrl import Rollout, State
+from hsclrl_lab.files import atomic_write
+from hsclrl_lab.mmhal.examples import Example
+from hsclrl_lab.mmhal.generation import Row, compute_log_probs, generate_rows
+from hsclrl_lab.mmhal.grading import find_denied_objects, is_abstention
+from hsclrl_lab.mmhal.objects import find_objects, find_premises, format_denial
+from hsclrl_lab.mmhal.settings import Settings
+from hsclrl_lab.mmhal.text import find_sentence_ends, split_sentences
+from hsclrl_lab.mmhal.verifier import ObjectLosses, Verifier
+from hsclrl_lab.mmhal.vlm import VLM, import_extra
 
-# The inputs of pi, from candidates.py. Stored weights depend on this order.
-PROBABILITIES = """belief likelihood presence premise_belief premise_likelihood premise_presence
-sentence_belief mean_token least_token all_tokens sample_agreement brief_agreement length
-new_objects draft_least_token draft_sample_agreement draft_length""".split()
-FLAGS = """is_denial is_draft is_brief is_first is_one_sentence is_counting has_objects has_premise
-says_yes says_no abstains""".split()
-FEATURES = PROBABILITIES + FLAGS
-HIDDEN_WIDTH = 32
-# With this entropy bonus the optimal logits are Q / ENTROPY_WEIGHT. Without one, pi saturates on
-# keeping the draft before it learns the exceptions.
-ENTROPY_WEIGHT = 0.1
+MAX_ACTION_TOKENS = 24
+PADDING = -1  # of an action's token ids
+MAX_OBJECT_LOSS = 4.0  # so that one error of the verifier cannot outweigh the task reward
+ADAPTED_FRACTION = 0.625  # of the language model's layers, from the top
 
 
-def stack_steps(steps: Sequence[Step]) -> State:
-    """Return features [steps, A, features], losses [steps, A] and action_mask [steps, A]."""
-    features = torch.zeros(len(steps), ACTION_COUNT, len(FEATURES))
-    losses = torch.zeros(len(steps), ACTION_COUNT)
-    for index, step in enumerate(steps):
-        rows = [[float(x.features[name]) for name in FEATURES] for x in step[KEEP:]]
-        features[index, KEEP : len(step)] = torch.tensor(rows)
-        losses[index, : len(step)] = torch.tensor([candidate.loss for candidate in step])
-    probabilities = features[..., : len(PROBABILITIES)]
-    probabilities.copy_(probabilities.logit(eps=0.005) / 2)
-    action_mask = torch.arange(ACTION_COUNT) < torch.tensor([[len(step)] for step in steps])
-    return {"features": features, "losses": losses, "action_mask": action_mask}
+def add_adapters(model: Any, rank: int) -> Any:
+    """Add LoRA to the linear layers of the top of the language model. Return the PeftModel."""
+    peft = import_extra("peft")
+    layers = model.get_decoder().layers
+    adapted = set(layers[-round(ADAPTED_FRACTION * len(layers)) :].modules())
+    names = [name for name, x in model.named_modules() if x in adapted and isinstance(x, nn.Linear)]
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=16, target_modules=names))
+
+
+def compute_text_loss(losses: dict[str, ObjectLosses], question: str, answer: str) -> float:
+    """L_HSCL of an answer: the sum over the objects that it asserts, presupposes or denies."""
+    if is_abstention(answer):
+        return 0.0
+    denied = find_denied_objects(question, answer)
+    asserted = find_objects(answer).union(find_premises(question)) - denied
+    terms = [losses[name].present for name in sorted(asserted & losses.keys())]
+    terms += [losses[name].absent for name in sorted(denied & losses.keys())]
+    return sum(min(term, MAX_OBJECT_LOSS) for term in terms)
+
+
+def estimate_group_advantages(rollout: Rollout, settings: Settings) -> tuple[Tensor, dict]:
+    """The advantage of an answer is its reward minus the mean of its question's group."""
+    if settings.supervised:  # with a constant advantage, line 14 is maximum likelihood
+        return torch.ones_like(rollout.rewards), {}
+    rewards = rollout.rewards.view(-1, settings.group_size)  # [questions, samples]
+    return rewards - rewards.mean(1, keepdim=True), {}
 
 
 class Agent(nn.Module):
-    """F and pi. A state is from `stack_steps`, with a "price" [B].
+    """F and pi. A state holds "index", into `examples` [B], and "v", V of the image [B, W].
 
-    F is trained first, on other photos, so pi trains on losses like those of a new photo.
+    Each question has `group_size` consecutive rows. F is trained first, and is then frozen.
     """
 
-    def __init__(self, verifier: Verifier, reinforce: bool) -> None:
+    def __init__(self, vlm: VLM, verifier: Verifier, settings: Settings) -> None:
         super().__init__()
         self.verifier = verifier
-        self.reinforce = reinforce
-        self.policy_head = nn.Sequential(
-            nn.Linear(len(FEATURES) + 1, HIDDEN_WIDTH), nn.ReLU(), nn.Linear(HIDDEN_WIDTH, 2)
-        )
-
-    def forward(self, state: State) -> Tensor:
-        """Return pi's logits, [B, A]. Skipping has logit 0."""
-        features = state["features"]
-        is_denial = features[..., FEATURES.index("is_denial")]
-        if self.reinforce:
-            log_price = state["price"].log()[:, None, None].expand(-1, ACTION_COUNT, 1)
-            outputs = self.policy_head(torch.cat([features, log_price], -1))
-            # Evidence against an object counts for its denial, so that has an output of its own.
-            # It starts from the evidence: most premises are true, so random denials would teach
-            # pi never to deny.
-            evidence = features[..., [FEATURES.index(x) for x in ("likelihood", "presence")]].sum(
-                -1
-            )
-            logits = torch.where(is_denial > 0, outputs[..., 1] - evidence, outputs[..., 0])
-        else:  # a denial or else the draft, if the verifier accepts it
-            priority = 2 * is_denial + features[..., FEATURES.index("is_draft")]
-            logits = torch.where((state["losses"] < NEUTRAL_LOSS) & (priority > 0), priority, -1.0)
-        logits[:, SKIP] = 0
-        return logits.masked_fill(~state["action_mask"], -torch.inf)
+        self.policy = add_adapters(vlm.model, settings.rank)  # this changes vlm.model in place
+        self.vlm = vlm
+        self.settings = settings
+        self.examples: Sequence[Example] = []
 
     @torch.no_grad()
     def act(self, state: State) -> tuple[Tensor, Tensor]:
-        """Line 11. Each loss is relative to the draft's, as the environment's reward is."""
-        actions = hsclrl.categorical(self(state)).sample()
-        return actions, state["losses"].gather(1, actions[:, None])[:, 0] - state["losses"][:, KEEP]
+        """Line 11, a ~ pi(a | s): return token ids [B, T], and L_HSCL of each answer [B]."""
+        rows = self.build_rows(state)
+        object_losses = self.verifier.list_losses(state["v"])
+        size = self.settings.group_size
+        for row, losses in zip(
+            rows[size - 1 :: size], object_losses[size - 1 :: size], strict=True
+        ):
+            row.answer = self.encode_answer(row, self.get_correction(row.example, losses))
+        sampled = [row for row in rows if not row.answer]
+        for row in generate_rows(self.vlm, sampled, MAX_ACTION_TOKENS, True, self.has_sentence):
+            if self.has_sentence(row.answer):
+                row.answer.pop()  # whether the answer continues is not part of the action
+        actions = pad_sequence([torch.tensor(row.answer) for row in rows], True, PADDING)
+        return actions.to(self.vlm.device), self.compute_losses(rows, state["v"])
 
     def evaluate_actions(self, state: State, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """The second value is the mean L_HSCL, for the log, with the entropy bonus's gradient."""
-        policy = hsclrl.categorical(self(state))
-        bonus = ENTROPY_WEIGHT * policy.entropy().mean()
-        loss = state["losses"].gather(1, actions[:, None]).mean()
-        return policy.log_prob(actions), loss - (bonus - bonus.detach())
+        """Return log pi(a | s) for line 14 [B], and the mean L_HSCL, which has no gradient."""
+        rows = self.build_rows(state)
+        for row, answer in zip(rows, remove_padding(actions), strict=True):
+            row.answer = answer
+        return compute_log_probs(self.vlm, rows), self.compute_losses(rows, state["v"]).mean()
 
-    @torch.no_grad()
-    def select_actions(self, state: State, price: float) -> list[int]:
-        """Return the most probable action at each step."""
-        prices = torch.full([len(state["losses"])], float(price))
-        return self(state | {"price": prices}).argmax(-1).tolist()
+    def build_rows(self, state: State) -> list[Row]:
+        examples = [self.examples[index] for index in state["index"].tolist()]
+        return [Row(example, self.vlm.encode_prompt(example.question)) for example in examples]
+
+    def compute_losses(self, rows: Sequence[Row], v: Tensor) -> Tensor:
+        losses = [
+            compute_text_loss(object_losses, row.example.question, self.vlm.decode(row.answer))
+            for row, object_losses in zip(rows, self.verifier.list_losses(v), strict=True)
+        ]
+        return torch.tensor(losses, dtype=torch.float32, device=v.device)
+
+    def get_correction(self, example: Example, losses: dict[str, ObjectLosses]) -> str:
+        """Return the text that replaces a group's last sample, or "". Its reward may be low."""
+        if example.kind == "own" or self.settings.supervised:
+            return split_sentences(example.answer)[0]
+        for name, word in find_premises(example.question).items():
+            if self.settings.hscl and name in losses and losses[name].get_margin() > 0:
+                return format_denial(word)
+        return ""
+
+    def encode_answer(self, row: Row, text: str) -> list[int]:
+        tokens = self.vlm.encode_prompt(row.example.question, text)[len(row.prompt) :]
+        needs_eos = text and not text.endswith((".", "!", "?"))
+        return (tokens + self.vlm.eos_ids[:1] if needs_eos else tokens)[:MAX_ACTION_TOKENS]
+
+    def has_sentence(self, answer: list[int]) -> bool:
+        """Whether the last token of `answer` follows a complete sentence."""
+        text = self.vlm.decode(answer).lstrip() + " " * (answer[-1] in self.vlm.eos_ids)
+        return len(answer) > 1 and bool(find_sentence_ends(text))
+
+    def get_adapter_weights(self) -> dict[str, Tensor]:
+        return import_extra("peft").get_peft_model_state_dict(
+            self.policy, save_embedding_layers=False
+        )
+
+    def save_adapter(self, output_directory: Path) -> None:
+        """Write PEFT's two files. Its `save_pretrained` would also rewrite any README.md there."""
+        with atomic_write(output_directory / "adapter_model.safetensors") as file:
+            file.write(import_extra("safetensors.torch").save(self.get_adapter_weights()))
+        self.policy.active_peft_config.save_pretrained(output_directory)
+
+
+def remove_padding(actions: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != PADDING] for row in actions.tolist()]

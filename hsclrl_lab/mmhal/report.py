@@ -17,11 +17,6 @@ from hsclrl_lab.runs import plots
 from hsclrl_lab.runs.directory import Results
 
 SYSTEMS = {"before": "Before", "abstain": "Always abstain", "after": "After"}
-CURVE_LABELS = {
-    "pi": "pi, at each price",
-    "confidence": "a threshold on the generator's confidence",
-    "random": "abstaining at random",
-}
 
 
 def compute_curves(logs: Sequence[dict[str, float]]) -> dict[str, list[float]]:
@@ -31,18 +26,21 @@ def compute_curves(logs: Sequence[dict[str, float]]) -> dict[str, list[float]]:
     return dict(zip(logs[0], means.T.tolist(), strict=True))
 
 
-def format_summary(results: Results) -> dict[str, str]:
+def compute_summary(results: Results) -> dict[str, float]:
     """Return each metric of each set of questions, for --compare."""
     return {
-        f"{section['name'].partition('/')[0]}: {metric}": f"{np.mean(values):.3f}"
+        f"{section['name'].partition('/')[0]}: {metric}": float(np.mean(values))
         for section in results["sections"]
         for metric, values in section["systems"]["after"].items()
     }
 
 
 def format_tables(results: Results) -> str:
-    header = f"{'Before':>9}{'Baseline':>9}{'After':>9}   {'After - before':26}After - baseline"
-    lines = [f"{'':24}{header} [95% interval]"]
+    lines = []
+    for section in results["sections"][:1]:  # all have the same three systems
+        middle = list(section["systems"])[1]
+        header = f"{'Before':>9}{middle.capitalize():>9}{'After':>9}   {'After - before':26}"
+        lines.append(f"{'':24}{header}After - {middle} [95% interval]")
     for section in results["sections"]:
         photos = section["photos"]
         lines.append(f"{section['title']}; {len(photos)} questions on {len(set(photos))} photos")
@@ -53,9 +51,7 @@ def format_tables(results: Results) -> str:
             lines.append("   ".join([f"  {name:22}{means}", *intervals]))
     if not results["sections"]:
         lines = ["No held-out question has a reference. The answers are in held_out.json."]
-    aurocs = [f"{name} {x:.2f}" for name, x in results.get("auroc", {}).items() if x is not None]
-    if aurocs:
-        lines.append(f"AUROC for hallucinated sentences: {', '.join(aurocs)}.")
+    lines += results.get("notes", [])
     accuracy = results["projection_accuracy"]
     if accuracy is not None:
         lines.append(f"F puts {accuracy:.1%} of held-out true answers above their hallucinations.")
@@ -77,7 +73,7 @@ def format_tables(results: Results) -> str:
 
 
 def format_answer(answer: Answer) -> str:
-    """Return the draft, the decision on each sentence with its reason, and the final answer."""
+    """Return both answers, and between them the decision on each sentence, with its reason."""
     lines = [f"Before: {answer.before}", ""]
     for decision in answer.decisions:
         lines.append(f"  {decision.action:9}{' '.join(decision.sentence.split())}")
@@ -86,7 +82,9 @@ def format_answer(answer: Answer) -> str:
             lines.append(f"{'':11}because {decision.reason}")
         elif losses:
             lines.append(f"{'':11}L_HSCL: {losses}")
-    return "\n".join([*lines, "", f"After:  {answer.after}"])
+    return "\n".join(
+        [*lines, "", f"After:  {answer.after}", f"Confidence: {answer.confidence:.2f}"]
+    )
 
 
 def save_held_out(path: Path, examples: Sequence[Example], answers: Sequence[Answer]) -> None:
@@ -97,8 +95,7 @@ def save_held_out(path: Path, examples: Sequence[Example], answers: Sequence[Ans
             "held_out": example.kind != "seen",
             "question": example.question,
             "truth": example.answer,
-            "before": answer.before,
-            "after": answer.after,
+            **answer._asdict(),
             "decisions": [decision._asdict() for decision in answer.decisions],
         }
         for example, answer in zip(examples, answers, strict=True)
@@ -129,29 +126,3 @@ def draw_answers(path: Path, examples: Sequence[Example], answers: Sequence[Answ
             )
             text = "\n\n".join(textwrap.fill(x, 42, max_lines=4, placeholder=" ...") for x in texts)
             text_ax.text(0, 0.5, text, va="center", fontsize=9.5, parse_math=False, in_layout=False)
-
-
-def draw_price_curves(path: Path, runs: Sequence[dict[str, list]]) -> None:
-    """Plot incorrect against abstained over the range of prices, with a line for each run."""
-    with plots.create_figure(path, (7, 4.5)) as (ax,):
-        for index, (name, label) in enumerate(CURVE_LABELS.items()):
-            for curves in runs:
-                x, y = (
-                    [point[metric] for point in curves[name]]
-                    for metric in ("Abstained", "Incorrect")
-                )
-                style = {"color": f"C{index}", "marker": "." if name == "pi" else "", "lw": 1}
-                ax.plot(x, y, label=label if curves is runs[0] else None, **style)
-        for point in runs[0]["pi"][::3]:
-            position = point["Abstained"], point["Incorrect"]
-            ax.annotate(
-                f"{point['price']:.2g}",
-                position,
-                (-14, -12),
-                textcoords="offset points",
-                color="C0",
-            )
-        ax.set(title="Incorrect answers against abstentions, as --price rises", ylim=0)
-        ax.set(xlabel="abstained (share of questions)", ylabel="incorrect (share of questions)")
-        ax.grid(alpha=0.3)
-        ax.legend()

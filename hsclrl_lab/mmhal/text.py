@@ -1,9 +1,10 @@
 """English text as sentences, and as normalized words in which synonyms and numerals are equal."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
-from hsclrl_lab.mmhal.objects import OBJECT_BY_SYNONYM
+from hsclrl_lab.mmhal.objects import KINDS, OBJECT_BY_SYNONYM, pluralize
 
 # Words that answer a question the same way. A man and a woman are both a person, but differ.
 SYNONYM_GROUPS = """
@@ -11,7 +12,8 @@ gray grey silver; brown tan beige; man men male guy gentleman; woman women femal
 child children kid; person people; outside outdoor outdoors; inside indoor indoors;
 day daytime daylight; night nighttime; usa america american; wood wooden; sun sunny;
 cloud cloudy overcast; snow snowy; ocean sea; street road; surf surfboard; cell_phone mobile;
-soccer football; cow ox oxen; 1 single; yes yeah;
+soccer football; taxi cab; seagull gull; burger hamburger; goose geese;
+cow ox oxen; 1 single; yes yeah;
 no not none nothing nobody neither never cannot 0 nope"""
 STOP_WORDS = frozenset(
     """a an the is are was were be been being am do does did has have had of in on at to with
@@ -32,21 +34,30 @@ NUMBER_PHRASE = re.compile(
     rf"|(?:{'|'.join(TENS)})[ -](?=(?:{'|'.join(UNITS[1:10])})\b))*(?:{NUMBER_WORD})\b"
 )
 # A number keeps its sign and its separators: -5, 2.5, 10:12 and 1/2 are one token each.
-TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:[.:/]\d+)*|[^\W\d]+")
+# So are A+, A- and C#.
+TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:[.:/]\d+)*|[^\W\d]+(?:[+#]+|-(?![\w-]))?")
 COMPOUND = re.compile(rf"\b({'|'.join(name for name in OBJECT_BY_SYNONYM if ' ' in name)})\b")
 ABBREVIATION = re.compile(
-    r"(?i)(?:^|\W)(?:dr|mr|mrs|ms|st|mt|jr|sr|vs|ave|prof|e\.g|i\.e|[a-z])\.$"
+    r"(?i)(?:^|[^\w'])(?:dr|mr|mrs|ms|st|mt|ft|jr|sr|vs|ave|blvd|rd|prof|inc|co|corp|ltd|bros|dept"
+    r"|approx|fig|vol|[a-z])\.$"
 )
 LIST_MARKER = re.compile(r"(?:^|[\n:]) *\d{1,2}\.$")
 
 
 def find_sentence_ends(text: str) -> list[int]:
-    """Return the offset after each sentence that is followed by whitespace."""
+    """Return the offset after each sentence that is followed by whitespace.
+
+    In a text that has capitals, a period before a lowercase word ends an abbreviation.
+    """
     ends = [0]
+    has_capitals = not text.islower()
     for match in re.finditer(r"""[.!?]["')]?(?=\s)|\S(?=\n)""", text):
         sentence = text[ends[-1] : match.end()]
         is_line_end = text[match.end()] == "\n"
-        if is_line_end or not (ABBREVIATION.search(sentence) or LIST_MARKER.search(sentence)):
+        continues = has_capitals and text[match.end() + 1 : match.end() + 2].islower()
+        if is_line_end or not (
+            continues or ABBREVIATION.search(sentence) or LIST_MARKER.search(sentence)
+        ):
             ends.append(match.end())
     return ends[1:]
 
@@ -82,7 +93,13 @@ def tokenize(text: str) -> list[str]:
 
 def is_same_text(first: str, second: str) -> bool:
     """Whether the texts differ only in case, punctuation and the spelling of numbers."""
-    return (tokenize(first) or first.split()) == (tokenize(second) or second.split())
+    has_same_words = (tokenize(first) or first.split()) == (tokenize(second) or second.split())
+    return has_same_words and list_symbols(first) == list_symbols(second)
+
+
+def list_symbols(text: str) -> list[str]:
+    """Return the characters that are neither letters, digits nor mere punctuation: $, <, %."""
+    return [x for x in text if unicodedata.category(x)[0] == "S" or x in "%#"]
 
 
 def stem_word(word: str) -> str:
@@ -93,10 +110,15 @@ def stem_word(word: str) -> str:
     return re.sub(r"([^\d\W])\1$", r"\1", word) if len(word) > 3 else word
 
 
-CANONICAL_STEMS = {
+OBJECT_STEMS = {
     stem_word(synonym.replace(" ", "_")): stem_word(name.replace(" ", "_"))
     for synonym, name in OBJECT_BY_SYNONYM.items()
     if name != "person"
+}
+# A duck is a bird, but it is not an owl, so a kind keeps its own stem.
+KIND_STEMS = {stem_word(form) for kind in KINDS for form in (kind, pluralize(kind))}
+CANONICAL_STEMS = {
+    stem: canonical for stem, canonical in OBJECT_STEMS.items() if stem not in KIND_STEMS
 } | {
     stem_word(synonym): stem_word(group.split()[0])
     for group in SYNONYM_GROUPS.split(";")
@@ -112,3 +134,10 @@ def normalize_word(word: str) -> str:
 @lru_cache(4096)
 def get_content_words(text: str) -> frozenset[str]:
     return frozenset(normalize_word(word) for word in tokenize(text) if word not in STOP_WORDS)
+
+
+def get_literal_words(text: str) -> set[str]:
+    """Return the stems and symbols of `text`, with no synonym replaced."""
+    return {stem_word(word) for word in tokenize(text) if word not in STOP_WORDS} | set(
+        list_symbols(text)
+    )

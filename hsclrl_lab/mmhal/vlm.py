@@ -1,18 +1,26 @@
-"""The frozen vision-language model: loading it, and its prompt around an image and a question."""
+"""The vision-language model: loading it, and its prompt around an image and a question.
+
+A prompt's *prefix* is all that precedes the question. It holds the image, so it is computed once
+for all the questions about that image.
+"""
 
 import re
-from typing import Any
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError
-from hsclrl_lab.mmhal.images import ImageSource, open_image
-from hsclrl_lab.mmhal.tree import attend
+from hsclrl_lab.mmhal.cache import Cache, hash_weights
+from hsclrl_lab.mmhal.examples import Example
+from hsclrl_lab.mmhal.images import open_image
+from hsclrl_lab.mmhal.settings import Settings
 
-# SmolVLM2's own processor needs torchvision, for video. On images it equals SmolVLM's.
-PROCESSORS = {"idefics3": "Idefics3", "smolvlm": "Idefics3", "llava": "Llava"}
+SMOLVLM_TYPES = ("idefics3", "smolvlm")
 PLACEHOLDER = "QUESTION"
 LLAVA_SYSTEM_PROMPT = (
     "A chat between a curious human and an artificial intelligence assistant. "
@@ -20,11 +28,15 @@ LLAVA_SYSTEM_PROMPT = (
 )
 
 
-def import_transformers() -> Any:
+def import_extra(name: str) -> Any:
     try:
-        import transformers
+        return import_module(name)
     except ImportError:
-        raise UserError('this needs transformers: run pip install ".[mmhal]" in hsclrl') from None
+        raise UserError(f'this needs {name}: run pip install ".[mmhal]" in hsclrl') from None
+
+
+def import_transformers() -> Any:
+    transformers = import_extra("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
@@ -34,90 +46,106 @@ def get_model_type(name: str) -> str | None:
     return import_transformers().PreTrainedConfig.get_config_dict(name)[0].get("model_type")
 
 
-def get_model_dtype(model_type: str, device: torch.device) -> torch.dtype:
-    """LLaVA-1.5 was trained in fp16, which a GPU without bf16 has. In fp32 it takes 28 GB."""
-    dtype = hardware.get_compute_dtype(device)
-    if model_type == "llava" and device.type == "cuda" and dtype == torch.float32:
-        return torch.float16
-    return dtype
+class Prefix(NamedTuple):
+    kv_cache: Any  # a transformers.Cache, with a batch of 1
+    length: int  # in tokens
+    next_position: int  # the position id of the token after it
 
 
 class VLM:
-    """A SmolVLM sees the whole image, and `tile_grid` tiles along its longer side if that is not 0.
+    """A SmolVLM sees the whole image, and with `tiles`, `tile_grid` tiles along its longer side.
 
     LLaVA gets a system prompt, and its image is padded to a square, as in the benchmark's script.
     """
 
-    def __init__(self, name: str, tile_grid: int, device: torch.device) -> None:
+    def __init__(
+        self, settings: Settings, device: torch.device, cache_root: Path | None = None
+    ) -> None:
+        name = settings.model
+        tile_grid = settings.tile_grid if settings.tiles else 0
         transformers = import_transformers()
         model_type = get_model_type(name)
-        if model_type not in PROCESSORS:
-            raise UserError(f"--model {name} is not a SmolVLM, a SmolVLM2 or a LLaVA-1.5")
-        processor_type = getattr(transformers, f"{PROCESSORS[model_type]}Processor")
-        self.processor = processor_type.from_pretrained(name)
-        is_llava = model_type == "llava"
-        self.pad_to_square = is_llava  # its processor would crop the center
-        self.options: dict[str, Any] = {}
-        if not is_llava:
-            self.options["do_image_splitting"] = tile_grid > 0
-        if not is_llava and tile_grid:
-            tile_size = self.processor.image_processor.max_image_size["longest_edge"]
-            self.options["size"] = {"longest_edge": tile_grid * tile_size}
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
-            name, dtype=get_model_dtype(model_type, device), attn_implementation="eager"
-        )
+        is_smolvlm = model_type in SMOLVLM_TYPES
+        # SmolVLM2's own processor needs num2words, for video. On images it equals SmolVLM's.
+        loader = transformers.Idefics3Processor if is_smolvlm else transformers.AutoProcessor
+        content = [{"type": "image"}, {"type": "text", "text": PLACEHOLDER}]
+        try:
+            self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+                name, dtype=settings.get_dtype()
+            )
+            self.processor = loader.from_pretrained(name)
+            template = self.processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+        except (ValueError, ImportError) as error:
+            problem = str(error).strip().splitlines()[0]
+            raise UserError(f"--model {name} is not a chat model for images: {problem}") from error
         self.model.requires_grad_(False).to(device)
         self.device = device
-        self.text_model = self.model.get_decoder()
-        transformers.AttentionInterface.register("tree", attend)
-        self.text_model.set_attn_implementation("tree")
+        self.pad_to_square = model_type == "llava"  # its processor would crop the center
+        self.template = LLAVA_SYSTEM_PROMPT + template if model_type == "llava" else template
+        self.options: dict[str, Any] = {"do_image_splitting": tile_grid > 0} if is_smolvlm else {}
+        image_processor = self.processor.image_processor
+        if is_smolvlm and tile_grid:
+            tile_size = image_processor.max_image_size["longest_edge"]
+            self.options["size"] = {"longest_edge": tile_grid * tile_size}
 
         self.tokenizer = self.processor.tokenizer
         eos = self.model.generation_config.eos_token_id
-        self.eos_ids = {self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
+        eos_ids = [self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
+        self.eos_ids = [token_id for token_id in eos_ids if token_id is not None]
         self.special_tokens = "|".join(map(re.escape, self.tokenizer.get_added_vocab()))
-        content = [{"type": "image"}, {"type": "text", "text": PLACEHOLDER}]
-        template = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        if is_llava:
-            template = LLAVA_SYSTEM_PROMPT + template
-        self.prefix, self.image_token, self.suffix = template.partition(
-            str(self.processor.image_token)
-        )
-
-    def list_context(self) -> list[Any]:
-        """Return all that the outputs depend on besides the weights, for a cache key."""
-        image_processor = self.processor.image_processor  # its class is the backend: PIL or not
         backend = type(image_processor).__name__, image_processor.to_json_string()
-        return [self.prefix, self.suffix, self.options, backend]
+        self.cache = Cache(cache_root, self.model, [self.template, self.options, backend])
+
+    def compute_digest(self) -> str:
+        """Identify the model wherever its files are, and in any dtype, by a few of its weights."""
+        return hash_weights([self.model.get_input_embeddings().weight[:64].signbit()])
+
+    def get_prefix_text(self) -> str:
+        return self.template.partition(PLACEHOLDER)[0].rstrip(" ")  # a space joins the next word
 
     def preprocess(self, image: Image.Image) -> Any:
+        """Return the model's inputs for the prefix."""
         if self.pad_to_square:
             color = tuple(int(255 * x) for x in self.processor.image_processor.image_mean)
             image = ImageOps.pad(image, (max(image.size), max(image.size)), color=color)
-        has_bos = self.prefix.startswith(self.tokenizer.bos_token or "\0")
+        has_bos = self.template.startswith(self.tokenizer.bos_token or "\0")
         options = self.options | {"add_special_tokens": not has_bos, "return_tensors": "pt"}
-        return self.processor(text=self.prefix + self.image_token, images=[image], **options)
+        inputs = self.processor(text=self.get_prefix_text(), images=[image], **options)
+        return inputs.to(self.device, self.model.dtype)
 
-    def embed_image(self, image: ImageSource) -> torch.Tensor:
-        """Return the input embeddings of the prompt up to the image's end: [tokens, width]."""
-        inputs = self.preprocess(open_image(image)).to(self.device, self.model.dtype)
-        pixels = {name: x for name, x in inputs.items() if name.startswith("pixel")}
-        features = torch.cat(list(self.model.get_image_features(**pixels).pooler_output))
-        token_ids = inputs.input_ids[0]
-        embeddings = self.text_model.embed_tokens(token_ids)
-        embeddings[token_ids == self.model.config.image_token_id] = features
-        return embeddings
+    def run_prefix(self, example: Example) -> Prefix:
+        """The vision tower has no adapter, so it runs once for each image, and is cached."""
+        entry = self.cache.read_entry(example.image_hash)
+        if entry:
+            inputs, features = tree_map_only(Tensor, lambda x: x.to(self.device), entry)
+            features = import_transformers().utils.ModelOutput(**features)
+            inputs["mm_encoder_outputs"] = {"image": features}
+        else:
+            inputs = self.preprocess(open_image(example.image))
+        output = self.model(**inputs, use_cache=True, logits_to_keep=1)
+        if not entry and output.get("image_outputs"):
+            inputs = {name: x for name, x in inputs.items() if not name.startswith("pixel")}
+            features = {k: x for k, x in output.image_outputs.items() if "hidden_state" not in k}
+            entry = tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), (inputs, features))
+            self.cache.write_entry(example.image_hash, entry)
+        length = inputs["input_ids"].shape[1]
+        # With multimodal RoPE, as in Qwen-VL, an image takes fewer positions than tokens.
+        return Prefix(
+            output.cache, length, length + int(getattr(self.model.base_model, "rope_deltas", 0))
+        )
 
     def encode_prompt(self, question: str, answer: str = "") -> list[int]:
-        """Return the token ids after the image. A special token's name in the text stays text."""
+        """Return the token ids after the prefix. A special token's name in the text stays text."""
         question, answer = (
             re.sub(self.special_tokens, lambda name: " ".join(name[0]), text)
             for text in (question, answer)
         )
-        text = self.suffix.replace(PLACEHOLDER, question) + (answer and f" {answer}")
-        return self.tokenizer.encode(self.image_token + text, add_special_tokens=False)[1:]
+        separator = " " if answer and not self.template[-1].isspace() else ""
+        text = self.template.replace(PLACEHOLDER, question) + separator + answer
+        prefix_length = len(self.tokenizer.encode(self.get_prefix_text(), add_special_tokens=False))
+        return self.tokenizer.encode(text, add_special_tokens=False)[prefix_length:]
 
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=True)

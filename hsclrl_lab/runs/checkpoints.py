@@ -9,28 +9,34 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hsclrl_lab.files import UserError, atomic_write, compute_digest
+from hsclrl_lab.files import UserError, atomic_write, compute_digest, report_malformed
 from hsclrl_lab.runs.formats import upgrade_contents
 from hsclrl_lab.runs.settings import RunSettings
 
 Checkpoint = dict[str, Any]
 
 
-def read_checkpoint(run_directory: Path) -> Checkpoint:
-    """Return the checkpoint in the current format, with its tensors on the CPU."""
-    path = run_directory / "checkpoint.pt"
+def read_tensors(path: Path) -> Any:
+    """Return what `write_tensors` wrote, with its tensors on the CPU."""
     with path.open("rb") as file:
         try:
             if zipfile.ZipFile(file).testzip():  # torch.load does not verify the checksums
                 raise zipfile.BadZipFile
             file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-            is_finite = all(weight.isfinite().all() for weight in checkpoint["agent"].values())
+            return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # corruption can raise almost any exception
             raise UserError(f"{path} is corrupt, or is not a checkpoint of hsclrl") from error
+
+
+def read_checkpoint(run_directory: Path) -> Checkpoint:
+    """Return the checkpoint in the current format."""
+    path = run_directory / "checkpoint.pt"
+    checkpoint = upgrade_contents(read_tensors(path), path)
+    with report_malformed(path):
+        is_finite = all(weight.isfinite().all() for weight in checkpoint["agent"].values())
     if not is_finite:
         raise UserError(f"{path} holds weights that are not finite")
-    return upgrade_contents(checkpoint, path)
+    return checkpoint
 
 
 def read_source_checkpoint(

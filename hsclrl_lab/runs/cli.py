@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import Field, replace
+from dataclasses import Field
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, get_args
 
@@ -20,7 +21,9 @@ from hsclrl_lab.runs.settings import RunSettings, get_option
 def report_errors() -> Iterator[None]:
     """Exit with a one-line message, and no traceback, on an error that the user can correct."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment]
+            yield
     except (UserError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
@@ -58,20 +61,24 @@ class Parser(argparse.ArgumentParser):
             epilog="\n".join(["presets:", *presets]),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
+            usage="%(prog)s [options]",
         )
+        self.settings_type = settings_type
+        settings = settings_type.get_fields()
+        self.option_keys = [key for key, setting in settings.items() if get_option(setting).help]
+        for key in settings_type.COMMON_KEYS:
+            self.add_setting(self, key, settings[key])
         self.add_path("--out", "RUN", "run directory (default: in runs/, named after the settings)")
         self.add_path("--evaluate", "RUN", "evaluate a saved agent, without training")
         self.add_path("--from", "RUN", "start from its weights and settings", dest="start")
-        self.add_path("--compare", "RUN", "print a table and plot of finished runs", nargs="+")
+        self.add_path("--compare", "RUN", "compare finished runs, or their summaries", nargs="+")
         self.add_argument("--device", default="auto", choices=DEVICES, help="auto: CUDA if present")
-        self.settings_type = settings_type
-        self.settings_group = self.add_argument_group("settings")
-        settings = settings_type.get_fields()
-        self.option_keys = [key for key, setting in settings.items() if get_option(setting).help]
+        self.further_options = self.add_argument_group("further options")
         for key in self.option_keys:
-            self.add_setting(key, settings[key])
+            if key not in settings_type.COMMON_KEYS:
+                self.add_setting(self.further_options, key, settings[key])
 
-    def add_setting(self, key: str, setting: Field) -> None:
+    def add_setting(self, group: Any, key: str, setting: Field) -> None:
         text, low, high, _ = get_option(setting)
         kwargs: dict[str, Any] = {"help": f"{text} (default: {setting.default!r})"}
         if setting.type is bool:
@@ -85,13 +92,13 @@ class Parser(argparse.ArgumentParser):
             kwargs |= {"choices": self.settings_type.PRESETS, "metavar": "NAME", "action": "append"}
         else:
             kwargs["choices"] = get_args(setting.type) or None
-        self.settings_group.add_argument(format_flag(key), **kwargs)
+        group.add_argument(format_flag(key), **kwargs)
 
     def add_path(self, flag: str, metavar: str, text: str, **kwargs: Any) -> None:
         self.add_argument(flag, type=Path, metavar=metavar, help=text, **kwargs)
 
     def add_count(self, flag: str, low: int, default: int, text: str) -> None:
-        self.add_argument(
+        self.further_options.add_argument(
             flag,
             type=build_number_parser(int, low, 64),
             default=default,
@@ -116,7 +123,7 @@ class Parser(argparse.ArgumentParser):
             return RunRequest(options, None, None)
         base = directory.read_settings(source_directory, self.settings_type)
         if args.start:
-            base = replace(base, steps=self.settings_type.steps)
+            base = base.get_inherited()
         options["start" if args.start else "agent"] = checkpoints.hash_checkpoint(source_directory)
         return RunRequest(options, source_directory, base)
 
@@ -131,9 +138,10 @@ def find_settings_type(argv: Sequence[str] | None, default_type: type, **experim
     for flag in ("--evaluate", "--from", "--out"):
         parser.add_argument(flag, nargs="?", type=Path)
     args = vars(parser.parse_known_args(argv)[0])
-    for run_directory in (args["evaluate"], args["from"], args["out"]):
-        if run_directory and (run_directory / "settings.json").exists():
-            return type(directory.read_settings(run_directory, default_type))
+    for name in ("evaluate", "from", "out"):
+        if args[name] and (args[name] / "settings.json").exists():
+            settings: RunSettings = directory.read_settings(args[name], default_type)
+            return type(settings.get_inherited() if name == "from" else settings)
     for preset in experiments.keys() & args["preset"]:
         return formats.get_settings_type(experiments[preset])
     return default_type

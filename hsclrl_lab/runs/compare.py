@@ -1,38 +1,91 @@
-"""Compare finished runs: a table, and their curves in one figure."""
+"""Compare finished runs: a table with a row for each group of seeds, and their curves."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from hsclrl_lab.files import UserError
+import numpy as np
+
+from hsclrl_lab.files import read_json, report_malformed
 from hsclrl_lab.runs import plots
-from hsclrl_lab.runs.directory import Results, format_results, read_settings
+from hsclrl_lab.runs.directory import Results, format_results, parse_settings, read_settings
+from hsclrl_lab.runs.formats import upgrade_contents
 from hsclrl_lab.runs.settings import RunSettings
 
 
+def compute_t_quantile(degrees_of_freedom: int) -> float:
+    """Return Student's t for a two-sided 95% interval, by integrating its density."""
+    t = np.linspace(0, 5000, 2 * 10**6)
+    cdf = np.cumsum((1 + t**2 / degrees_of_freedom) ** (-(degrees_of_freedom + 1) / 2))
+    return float(t[np.searchsorted(cdf, 0.95 * cdf[-1])])
+
+
+def format_mean(values: Sequence[float]) -> str:
+    """The mean over seeds, and its 95% interval if there are several."""
+    mean = np.mean(values)
+    digits = 1 if abs(mean) >= 1 else 3
+    if len(values) == 1:
+        return f"{mean:.{digits}f}"
+    margin = compute_t_quantile(len(values) - 1) * np.std(values, ddof=1) / len(values) ** 0.5
+    return f"{mean:.{digits}f} [{mean - margin:.{digits}f}, {mean + margin:.{digits}f}]"
+
+
+def read_run(path: Path, settings_type: type[RunSettings]) -> tuple[RunSettings, Results]:
+    """`path` is a run directory, or a copy of its results.json, as those in data/results/ are."""
+    if not path.is_file():
+        return read_settings(path, settings_type), format_results(path, dict)
+    contents = read_json(path)
+    results = upgrade_contents(contents, path, "results.json")
+    return parse_settings(contents, path, settings_type), results
+
+
+def average_curves(runs: Sequence[Results]) -> dict[str, list]:
+    """Return the mean of each curve, at the steps of the first run that has any."""
+    curves = [run["curves"] for run in runs if run.get("curves")]
+    return {
+        name: np.mean(
+            [np.interp(curves[0]["steps"], x["steps"], x[name]) for x in curves], 0
+        ).tolist()
+        for name in (curves[0] if curves else [])
+    }
+
+
 def compare_runs(
-    run_directories: Sequence[Path],
+    paths: Sequence[Path],
     settings_type: type[RunSettings],
-    format_summary: Callable[[Results], dict[str, str]],
+    compute_summary: Callable[[Results], dict[str, float]],
     output_directory: Path | None,
 ) -> str:
-    """Each run is labeled by its settings, and also by its directory if they are not unique."""
-    run_directories = [x for x in run_directories if not x.is_file()]  # runs/* has compare.png
-    if not run_directories:
-        raise UserError("--compare needs run directories, and got only files")
-    labels = [read_settings(path, settings_type).format_label() for path in run_directories]
-    rows = {}
-    curves = {}
-    for label, path in zip(labels, run_directories, strict=True):
-        name = label if labels.count(label) == 1 else f"{label} ({path})"
-        rows[name] = format_results(path, format_summary)
-        curves[name] = format_results(path, lambda results: results.get("curves", {}))
+    """Runs that differ only in their seeds form a group. A repeated seed gets a row of its own."""
     figure_path = (output_directory or Path("runs")) / "compare.png"
+    groups: dict[tuple[str, str], dict[int, Results]] = {}
+    for path in paths:
+        if path.name == figure_path.name and len(paths) > 1:  # runs/* has it
+            continue
+        settings, results = read_run(path, settings_type)
+        with report_malformed(path):
+            results["summary"] = compute_summary(results)
+        label = replace(settings, seed=0).format_label().replace(" seed=0", "")
+        key = label, results.get("code") or "unknown"
+        if settings.seed in groups.get(key, {}):
+            key = f"{label} ({path})", key[1]
+        groups.setdefault(key, {})[settings.seed] = results
+
+    names = dict.fromkeys(
+        x for runs in groups.values() for run in runs.values() for x in run["summary"]
+    )
+    rows = [["", "Code", "Seeds", *names]]
+    curves = {}
+    for (label, code), runs in groups.items():
+        columns = [
+            [run["summary"][x] for run in runs.values() if x in run["summary"]] for x in names
+        ]
+        cells = [format_mean(values) if values else "-" for values in columns]
+        rows.append([label, code, ",".join(map(str, sorted(runs))), *cells])
+        curves[f"{label}, code {code}"] = average_curves(list(runs.values()))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     figure_path.parent.mkdir(parents=True, exist_ok=True)
     has_curves = plots.draw_curves(curves, figure_path, settings_type.TITLES)
-    width = max(map(len, rows))
-    columns = dict.fromkeys(column for row in rows.values() for column in row)
-    lines = [
-        f"{name:{width}}" + "".join(f"{row.get(c, '-'):>{max(len(c), 12) + 2}}" for c in columns)
-        for name, row in ({"": {c: c for c in columns}} | rows).items()
-    ]
-    return "\n".join([*lines, f"Curves: {figure_path}" if has_curves else "No run has curves."])
+    note = f"Curves: {figure_path}" if has_curves else "No run has curves."
+    return "\n".join([*lines, f"Each cell is a mean over seeds, with its 95% interval. {note}"])

@@ -8,26 +8,31 @@ from typing import Any
 import filelock
 
 from hsclrl_lab.files import UserError, compute_digest, read_json, report_malformed, write_json
+from hsclrl_lab.runs.code import hash_code
 from hsclrl_lab.runs.formats import FORMAT, get_settings_type, upgrade_contents
 from hsclrl_lab.runs.settings import RunSettings
 
-OUTPUT_FILES = """settings.json checkpoint.pt results.json log.jsonl stats.jsonl eval/stats.jsonl
+OUTPUT_FILES = """settings.json checkpoint.pt results.json log.jsonl stats.jsonl eval/episodes.jsonl
 curves.png success_rates.png episode.gif responses.json responses_before.json held_out.json
-answers.png price.png""".split()
+answers.png adapter_config.json adapter_model.safetensors""".split()
 Results = dict[str, Any]
 
 
 def read_settings[S: RunSettings](run_directory: Path, settings_type: type[S]) -> S:
-    """The header selects their type: `settings_type`, or another of the same script."""
     path = run_directory / "settings.json"
     if not path.exists():
         raise UserError(f"{run_directory} is not a run directory: it has no settings.json")
-    header = upgrade_contents(read_json(path), path)
+    return parse_settings(read_json(path), path, settings_type)
+
+
+def parse_settings[S: RunSettings](contents: Any, path: Path, settings_type: type[S]) -> S:
+    """The header in `path` selects their type: `settings_type`, or another of its script."""
+    header = upgrade_contents(contents, path, "settings.json")
     with report_malformed(path):
         stored_type = get_settings_type(header["experiment"])
         stored_script, script = (x.EXPERIMENT.split("-")[0] for x in (stored_type, settings_type))
         if stored_script != script:
-            raise UserError(f"{run_directory} holds a run of {stored_script}, not of {script}")
+            raise UserError(f"{path} is from a run of {stored_script}, not of {script}")
         values = header["settings"]
         for key in sorted(values.keys() ^ stored_type.get_fields().keys()):
             problem = "unknown" if key in values else "missing"
@@ -58,7 +63,9 @@ def resolve_run[S: RunSettings](
 
 
 def get_default_directory(settings: RunSettings) -> Path:
-    name = f"{settings.DIRECTORY_PREFIX} {settings.format_label()}".replace(" ", "-")
+    """Other settings or other code give another directory."""
+    code = hash_code(settings.TRAINING_CODE)
+    name = f"{settings.DIRECTORY_PREFIX} {settings.format_label()} code={code}".replace(" ", "-")
     safe_name = re.sub(r"[^\w.=+-]", "_", name)[:150]
     return Path(
         "runs", name if safe_name == name else f"{safe_name}-{compute_digest(name.encode())}"
@@ -73,9 +80,19 @@ def execute_run(
     run_directory: Path, settings: RunSettings, experiment: Callable[[], Results]
 ) -> None:
     """Lock the directory, call `experiment` and write its results, unless the run is finished."""
-    if is_finished(run_directory):  # it may be read-only
-        return
     settings_path = run_directory / "settings.json"
+    code = hash_code(settings.TRAINING_CODE)
+    # A run of formats 1 to 6 records no code, and its code was another.
+    stored_code = (
+        read_json(settings_path).get("code", "unknown") if settings_path.exists() else code
+    )
+    if stored_code != code:
+        print(f"The code has changed since this run began: it was {stored_code}, and is {code}.")
+        code = f"{stored_code}+{code}"
+    if is_finished(run_directory):  # it may be read-only
+        return print(
+            f"This is the stored result of {run_directory}. Nothing was trained or evaluated now."
+        )
     existing = [name for name in OUTPUT_FILES if (run_directory / name).exists()]
     if existing and not settings_path.exists():
         message = f"{run_directory} is not a run directory, and a run would overwrite its"
@@ -89,6 +106,7 @@ def execute_run(
         header = {
             "format": FORMAT,
             "experiment": settings.EXPERIMENT,
+            "code": code,
             "settings": settings.to_dict(),
         }
         is_new = not settings_path.exists()

@@ -1,11 +1,14 @@
 """The settings that both experiments share, and how a setting declares its help and its range."""
 
 from collections.abc import Sequence
-from dataclasses import Field, dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple, Self, get_args
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
+
+import torch
 
 import hsclrl
 from hsclrl_lab.files import UserError
+from hsclrl_lab.hardware import DTYPES
 
 Presets = dict[str, tuple[str, dict[str, Any]]]  # name -> its description, and its settings by key
 
@@ -40,6 +43,8 @@ def get_option(setting: Field) -> Option:
 class RunSettings(hsclrl.Settings):
     EXPERIMENT: ClassVar[str]  # in the header of a run, where it selects the settings' type
     DIRECTORY_PREFIX: ClassVar[str]
+    TRAINING_CODE: ClassVar[list[str]]  # patterns of the files whose digest a run records
+    COMMON_KEYS: ClassVar[list[str]]  # the settings that --help lists first
     BASE_PRESET: ClassVar = "default"  # every run of this type has it
     PRESETS: ClassVar[Presets]
     TITLES: ClassVar = {"hscl_loss": "L_HSCL", "reward": "mean reward r"}  # of the curves
@@ -53,6 +58,7 @@ class RunSettings(hsclrl.Settings):
     steps: int = option(1, "training steps", 1, 10**9)
     decay: float = 0.5
     tau: float = option(0.1, "temperature of L_HSCL", 1e-4, 100)
+    dtype: Literal["fp32", "bf16"] = option("fp32", "bf16 is faster, on hardware that has it")
     # Digests of the checkpoints of --evaluate and --from. A different one makes a different run.
     evaluated_digest: str = option("", "", key="agent")
     initial_digest: str = option("", "", key="start")
@@ -105,6 +111,13 @@ class RunSettings(hsclrl.Settings):
         """Return their settings, by key. A later preset overrides an earlier one."""
         presets = [cls.PRESETS[name][1] for name in joined_names.split("+") if name in cls.PRESETS]
         return {key: value for preset in presets for key, value in preset.items()}
+
+    def get_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype]
+
+    def get_inherited(self) -> "RunSettings":
+        """Return the settings that a run begins with, if it starts --from this one."""
+        return replace(self, steps=type(self).steps)
 
     def get_gamma(self, step_count: int) -> float:
         """Return the discount factor after `step_count` environment steps."""

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import hsclrl
-from hsclrl_lab.actor_critic import ActorCriticUpdater
 from hsclrl_lab.files import UserError, encode_json_lines, read_jsonl, report_malformed
 from hsclrl_lab.runs import checkpoints
 from hsclrl_lab.runs.directory import OUTPUT_FILES
@@ -46,7 +45,7 @@ def defer_signals() -> Iterator[list[int]]:
 
 
 class Trainer:
-    """`env` is an hsclrl.VectorEnv with a state_dict. Without `updater`, hsclrl.update is used."""
+    """`env` is an hsclrl.VectorEnv with a state_dict. `update_fn` may have one too."""
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class Trainer:
         env: Any,
         optimizer: torch.optim.Optimizer,
         settings: RunSettings,
-        updater: ActorCriticUpdater | None = None,
+        update_fn: Any = hsclrl.update,
     ) -> None:
         self.run_directory = run_directory
         self.checkpoint_path = run_directory / "checkpoint.pt"
@@ -64,7 +63,7 @@ class Trainer:
         self.optimizer = optimizer
         self.settings = settings
         self.scheduled_settings = copy.copy(settings)
-        self.updater = updater
+        self.update_fn = update_fn
         self.buffer = hsclrl.build_buffer(settings)
         self.device = next(agent.parameters()).device
         self.initial_lrs = [group["lr"] for group in optimizer.param_groups]
@@ -87,7 +86,7 @@ class Trainer:
         self.load_checkpoint()
         self.apply_schedules(steps, num_envs)
         arguments = self.agent, self.env, self.optimizer, self.scheduled_settings, steps - self.step
-        logs = hsclrl.train(*arguments, self.buffer, self.updater or hsclrl.update)
+        logs = hsclrl.train(*arguments, self.buffer, self.update_fn)
         style = {"unit": " steps", "unit_scale": True, "smoothing": 0.02, "mininterval": 1}
         bar = tqdm(total=steps * num_envs, initial=self.step * num_envs, **style)
         save_time = time.perf_counter()
@@ -147,8 +146,9 @@ class Trainer:
             "cuda_rng": torch.cuda.get_rng_state() if self.device.type == "cuda" else None,
             "log_sizes": log_sizes,
         }
-        if self.updater and not finished:  # these two are large, and only resuming needs them
-            checkpoint["updater"] = self.updater.state_dict()
+        # These two are large, and only resuming needs them.
+        if hasattr(self.update_fn, "state_dict") and not finished:
+            checkpoint["updater"] = self.update_fn.state_dict()
         if self.settings.replay and not finished:
             checkpoint["buffer"] = self.buffer.transitions
         checkpoints.write_tensors(self.checkpoint_path, checkpoint)
@@ -183,8 +183,8 @@ class Trainer:
         checkpoints.load_weights(self.agent, checkpoint["agent"])
         checkpoints.load_optimizer_state(self.optimizer, self.agent, checkpoint["optimizer"])
         self.env.load_state_dict(checkpoint["task"])
-        if self.updater and "updater" in checkpoint:
-            self.updater.load_state_dict(move_to_device(checkpoint["updater"]))
+        if "updater" in checkpoint:
+            self.update_fn.load_state_dict(move_to_device(checkpoint["updater"]))
         for *fields, terminated, truncated in checkpoint.get("buffer", []):
             self.buffer.add(*move_to_device(fields), terminated, truncated)
         torch.set_rng_state(checkpoint["rng"])

@@ -5,12 +5,10 @@ import signal
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import SHORT_RUN, TINY
 from PIL import Image
 
 import train_crafter
-from hsclrl_lab import hardware
 from hsclrl_lab.mmhal.coco import VQA_FILES
 from hsclrl_lab.runs.trainer import Trainer
 
@@ -59,9 +57,10 @@ def coco_directory(tmp_path_factory):
         labels["images"].append({"id": index, **record})
         labels["annotations"].append({"image_id": index, "category_id": 2 * (index % 2), "area": 9})
         captions.append({"image_id": index, "caption": "A street" if index % 2 else "A red bus"})
-        question = f"What colour is the {names[2 * (index % 2)]}?"
+        question = f"What is by the {names[2 * (index % 2)]} in photo {index}?"
         questions.append({"image_id": index, "question_id": index, "question": question})
         answers.append({"question_id": index, "multiple_choice_answer": "brown"})
+    (directory / "synonyms.txt").write_text("person, man\ndog\ncat\nbus\n")
     (directory / VQA_FILES[0]).write_text(json.dumps({"questions": questions}))
     (directory / VQA_FILES[1]).write_text(json.dumps({"annotations": answers}))
     (directory / "annotations/instances_val2017.json").write_text(json.dumps(labels))
@@ -93,11 +92,6 @@ def tiny_models(tmp_path_factory):
     directory = tmp_path_factory.mktemp("models")
     save_models(directory)
     return directory
-
-
-@pytest.fixture
-def fp32(monkeypatch):
-    monkeypatch.setattr(hardware, "get_compute_dtype", lambda device: torch.float32)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Constants and functions that several test files use."""
 
 import json
-import math
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,9 +12,6 @@ import torch
 
 import hsclrl
 from hsclrl_lab.game.caption.statements import STATEMENTS
-from hsclrl_lab.mmhal.candidates import add_features, build_steps
-from hsclrl_lab.mmhal.inference import Episode
-from hsclrl_lab.mmhal.objects import find_all_objects
 
 ROOT = Path(hsclrl.__file__).parent
 CPU = torch.device("cpu")
@@ -42,6 +38,11 @@ def extract_release(commit, name, output_directory):
     return output_directory / name
 
 
+def compute_triplet_loss(v_proj, t, t_h, tau):
+    difference = hsclrl.cosine_similarity(v_proj, t_h) - hsclrl.cosine_similarity(v_proj, t)
+    return (1 + difference / tau).relu()
+
+
 def get_statements(games):
     """The statements that hold in the first game of a batch."""
     return {STATEMENTS[i] for i in np.flatnonzero(games.captions[0])}
@@ -51,24 +52,6 @@ def observe_stock_game(env, games):
     """Write the caption and labels of a stock game into a batch of one, and return the batch."""
     games.copy_stock_game(env, image=0)
     return games
-
-
-def build_episode(example, draft, brief=None, losses=None, log_prob=-0.1):
-    """An episode from made-up generations. `losses` is the verifier's, by object."""
-    texts = {"draft": draft, "brief": brief} if brief else {"draft": draft}
-    completions = [
-        {"source": source, "text": text, "token_ends": [len(text)], "is_complete": True}
-        | {"log_probs": [log_prob if source == "draft" else -0.1]}
-        for source, text in texts.items()
-    ]
-    presence = dict.fromkeys(find_all_objects(f"{example.question} {draft} {brief}"), 0.9)
-    generation = {"completions": completions, "presence": presence}
-    steps = build_steps(example.question, generation)
-    losses = losses or {}
-    beliefs = {name: math.exp(-loss) for name, loss in losses.items()}
-    evidence = {"belief": beliefs, "likelihood": beliefs, "presence": presence}
-    add_features(example.question, steps, evidence)
-    return Episode(example, generation, steps, losses)
 
 
 class DeterministicCrafter(crafter.Env):

@@ -15,8 +15,6 @@ from hsclrl_lab.game.caption.policy import CaptionPolicyHead
 from hsclrl_lab.game.caption.settings import CaptionSettings
 from hsclrl_lab.game.caption.statements import STATEMENTS
 
-pytestmark = pytest.mark.usefixtures("fp32")
-
 
 def build_factory(**settings):
     return CaptionSettings(width=8, **settings).build_factory(CPU)

@@ -27,7 +27,7 @@ def read_files(run_directory):
 
 def test_run_writes_its_results_figures_and_gif(crafter_run):
     results = read_results(crafter_run)
-    episodes = read_rows(crafter_run / "eval/stats.jsonl")
+    episodes = read_rows(crafter_run / "eval/episodes.jsonl")
     assert (results["steps"], len(episodes), len(results["success_rates"])) == (8000, 3, 22)
     assert results["reward"] == pytest.approx(sum(episode["reward"] for episode in episodes) / 3)
     assert 0 < results["false_claim_rate"] < results["claim_rate"] < 1
@@ -61,7 +61,9 @@ def test_printing_a_finished_run_writes_nothing(crafter_run, tmp_path):
 @pytest.mark.slow
 def test_evaluate_reproduces_the_runs_evaluation(crafter_run, tmp_path):
     main(["--evaluate", str(crafter_run), "--out", str(tmp_path), "--device", "cpu"])
-    assert read_rows(tmp_path / "eval/stats.jsonl") == read_rows(crafter_run / "eval/stats.jsonl")
+    assert read_rows(tmp_path / "eval/episodes.jsonl") == read_rows(
+        crafter_run / "eval/episodes.jsonl"
+    )
 
 
 @pytest.mark.slow

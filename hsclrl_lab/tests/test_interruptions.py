@@ -55,7 +55,7 @@ def test_interrupted_run_with_workers_equals_an_uninterrupted_one(crafter_run, t
         assert process.returncode == (-9 if number == signal.SIGKILL else 130)
         assert read_checkpoint(tmp_path)["step"] >= 16 * min(update_count, 24)
     main(arguments)
-    for name in ("stats.jsonl", "log.jsonl", "eval/stats.jsonl"):
+    for name in ("stats.jsonl", "log.jsonl", "eval/episodes.jsonl"):
         assert (tmp_path / name).read_text() == (crafter_run / name).read_text()
 
 

@@ -22,6 +22,7 @@ from hsclrl_lab.game.settings import Settings
 from hsclrl_lab.migrations import mmhal as legacy_mmhal
 from hsclrl_lab.migrations.crafter import PlantMemory
 from hsclrl_lab.migrations.formats import REMOVED_SETTINGS, rename_parameter
+from hsclrl_lab.mmhal.inference import load_answerer
 from hsclrl_lab.runs.checkpoints import read_checkpoint
 from hsclrl_lab.runs.directory import is_finished, read_settings
 
@@ -29,7 +30,7 @@ ON_CPU = "--device cpu --workers 0".split()
 FORMAT_3_RUNS = "interrupted full-buffer as-printed no-caption ablations no-hscl plant-memory"
 INTERRUPTED_RUNS = {"format_1": "1/interrupted", "format_2": "2/interrupted"}
 INTERRUPTED_RUNS |= {name: f"3/{name}" for name in FORMAT_3_RUNS.split()}
-pytestmark = [pytest.mark.usefixtures("fp32"), pytest.mark.filterwarnings("ignore:Glyph")]
+pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +139,8 @@ def test_plant_memory_gives_the_stored_captions(archives):
 
 def test_finished_run_of_format_6_prints_its_stored_report(archives, capsys):
     train_crafter.main(["--out", str(archives / "6/finished")])
-    output = capsys.readouterr().out.splitlines()
+    changed, stored, *output = capsys.readouterr().out.splitlines()
+    assert "code has changed" in changed and "stored result" in stored
     expected = (archives / "6/finished.txt").read_text("utf-8").splitlines()
     assert output[:13] + output[14:15] == expected[:13] + expected[14:15]
     assert "a caption from game state, labels from the game's rules" in output[13]
@@ -165,6 +167,9 @@ def test_stored_default_of_format_6_is_not_taken_for_a_new_run(archives, tmp_pat
 def enter_archive(archives, tmp_path, monkeypatch):
     """MMHal runs name their model by a relative path."""
     pytest.importorskip("transformers")
+    monkeypatch.setattr(
+        "hsclrl_lab.migrations.selector.generator.MAX_DRAFT_TOKENS", 96
+    )  # as stored
     return lambda version: monkeypatch.chdir(
         shutil.copytree(archives / version, tmp_path / version)
     )
@@ -192,7 +197,7 @@ def test_mmhal_run_prints_its_stored_report_and_is_not_trained(enter_archive, ca
     enter_archive("3")
     train_mmhal.main(["--out", "mmhal-finished"])
     expected = Path("mmhal-finished.txt").read_text().splitlines()[1:-2]
-    assert capsys.readouterr().out.splitlines()[:-2] == expected
+    assert capsys.readouterr().out.splitlines()[2:-2] == expected
     assert "only the report and --ask" in get_error(train_mmhal.main, "--out", "mmhal-interrupted")
     assert "only the report and --ask" in get_error(train_mmhal.main, "--from", "mmhal-finished")
 
@@ -210,24 +215,51 @@ def test_mmhal_run_with_adapters_reports_and_answers(enter_archive, capsys, get_
     assert "only the report and --ask" in get_error(train_mmhal.main, "--evaluate", "adapters")
 
 
-def test_mmhal_run_of_format_6_reports_answers_and_resumes(
-    enter_archive, capsys, monkeypatch, interrupt_after
+def test_mmhal_run_of_format_6_reports_answers_and_is_evaluated(
+    enter_archive, capsys, monkeypatch, get_error
 ):
     enter_archive("6")
-    monkeypatch.setattr("hsclrl_lab.mmhal.generator.MAX_DRAFT_TOKENS", 8)
+    monkeypatch.setattr("hsclrl_lab.migrations.selector.generator.MAX_DRAFT_TOKENS", 8)
     train_mmhal.main(["--out", "mmhal-finished"])
     expected = Path("mmhal-finished.txt").read_text().splitlines()[1:]
-    assert capsys.readouterr().out.splitlines() == expected
+    assert capsys.readouterr().out.splitlines()[2:] == expected
     train_mmhal.main(
         ["--out=mmhal-finished", "--device=cpu", "--ask", "photos/0.png", "What is it?"]
     )
     expected = Path("mmhal-finished-ask.txt").read_text("utf-8")
-    assert capsys.readouterr().out.split() == expected.split()
-    for _ in range(2):
-        arguments = "--out=mmhal-interrupted", "--triples=own.jsonl", "--device=cpu"
-        interrupt_after(2, train_mmhal.main, *arguments)
-    expected = torch.load("expected/mmhal-interrupted.pt")
-    assert_same_updates(Path("mmhal-interrupted"), expected, rename=str)
+    assert capsys.readouterr().out.split()[:-2] == expected.split()  # then the confidence
+    assert "cannot be trained" in get_error(train_mmhal.main, "--out=mmhal-interrupted")
+    for name in ("mmhal-finished", "mmhal-interrupted"):
+        train_mmhal.main([f"--evaluate={name}", "--triples=own.jsonl", f"--out={name}-evaluated"])
+    stored, evaluated = (
+        {
+            (row["image_hash"], row["after"])
+            for row in json.loads(Path(name, "held_out.json").read_text())
+        }
+        for name in ("mmhal-finished", "mmhal-finished-evaluated")
+    )
+    assert stored <= evaluated
+
+
+def test_from_takes_the_verifier_of_format_6(enter_archive, monkeypatch):
+    enter_archive("6")
+    monkeypatch.setattr("hsclrl_lab.mmhal.evaluation.MAX_TOKENS", 2)
+    model = json.loads(Path("mmhal-finished/settings.json").read_text())["settings"]["model"]
+    options = "--steps=1 --questions=1 --verifier-steps=0 --bench-questions=0 --triples=own.jsonl"
+    train_mmhal.main(["--from=mmhal-finished", f"--model={model}", "--out=new", *options.split()])
+    old, new = (read_checkpoint(Path(name))["agent"] for name in ("mmhal-finished", "new"))
+    name = "verifier.projection_head.weight"
+    assert old[name].any() and torch.equal(old[name], new[name])
+    assert Path("new/adapter_config.json").exists()
+
+
+@pytest.mark.slow
+def test_shipped_answerer_of_format_4_writes_no_denial(external_data, tmp_path):
+    answerer = load_answerer(extract_release("93d8fd1", "answerer", tmp_path))
+    questions = ["Is the cat male or female?", "Who invented the airplane?", "What animal is it?"]
+    answers = answerer.answer_questions((ROOT / "data/results/cat.jpg", x) for x in questions)
+    assert not any("There is no" in answer.after for answer in answers)
+    assert "cat" in answers[2].after.lower()
 
 
 @pytest.mark.slow

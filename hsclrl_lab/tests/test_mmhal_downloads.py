@@ -101,6 +101,19 @@ def test_failed_photo_is_retried_and_does_not_stop_the_others(server, tmp_path, 
     assert server.served == {"/a": 2, "/b": 3, "/c": 1, "/d": 1}
 
 
+def test_offline_mode_of_the_hub_does_not_block_other_servers(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert (downloads.fetch_coco_labels(tmp_path) / "annotations").exists()
+
+
+def test_page_that_is_not_the_word_list_is_not_saved(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "CHAIR_URL", f"{server.url}/page")
+    with pytest.raises(UserError, match="did not return the word list"):
+        downloads.fetch_chair_words(tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
 def test_page_that_is_not_an_image_is_not_saved(server, tmp_path):
     with pytest.raises(UserError, match="/page did not return an image"):
         downloads.fetch_photos({tmp_path / "a.jpg": f"{server.url}/page"})

@@ -55,6 +55,11 @@ def grade(question, reference, answer, hallucination=""):
         ("Who is he?", "There is no man.", "It doesn't show any men.", "It is not the man."),
         ("Is there a dog?", "There is no dog.", "No.", "Yes."),
         ("Is the cup left or right?", "Left.", "On the left.", "The cup is left or right."),
+        ("Is the man's shirt red?", "Yes.", "The man's shirt is red.", "The man's shirt is blue."),
+        ("Is the man's shirt red?", "No.", "The man's shirt is not red.", "His shirt is not blue."),
+        ("What bird is it?", "A duck", "It is a duck.", "It is an owl."),
+        ("What animal is it?", "A bird", "It is a duck.", "It is a dog."),
+        ("What is the grade?", "A+", "It is an A+.", "It is an A-."),
     ],
 )
 def test_answer_is_graded_against_the_reference(question, reference, correct, incorrect):
@@ -65,6 +70,18 @@ def test_answer_is_graded_against_the_reference(question, reference, correct, in
 @pytest.mark.parametrize("answer", [ABSTENTION, "I can\u2019t tell.", "Sorry, I cannot tell.", ""])
 def test_evasion_is_an_abstention(answer):
     assert grade("Is it wet?", "No.", answer) == "abstained"
+
+
+@pytest.mark.parametrize(
+    ("reference", "hallucination"),
+    [("A duck", "An owl"), ("A puppy", "A dog"), ("A+", "A-"), ("$5", "\u00a35"), ("C", "C#")],
+)
+def test_sentence_with_the_hallucination_is_incorrect(reference, hallucination):
+    assert not is_same_text(reference, hallucination)
+    grades = [
+        grade("What?", reference, f"It is {x}.", hallucination) for x in (reference, hallucination)
+    ]
+    assert grades == ["correct", "incorrect"]
 
 
 def test_reference_is_always_correct_and_its_hallucination_never():
@@ -88,18 +105,17 @@ def test_description_is_graded_by_its_objects_synonyms():
     assert [grade_answer(example, x) for x in answers] == ["incorrect", "correct", "ungraded"]
 
 
-def test_sentence_question_is_not_answered_by_one_word():
-    example = Example(Path(), "", "What is near the bus?", kind="sentence", present={"bus"})
-    example = replace(example, absent={"dog"}, captions="A bus on a wet street by a tree.")
-    answers = "A tree in a street.", "Tree.", "A tree, a street and a dog."
-    assert [grade_answer(example, x) for x in answers] == ["correct", "ungraded", "incorrect"]
-
-
 @pytest.mark.parametrize(
     "sentences",
     [
         ["There are two:", "1. A cat.", "2. A dog."],
         ["It is on St. Mark's square.", "Dr. Who is there!", "It costs 2.50."],
+        [
+            "It is 6 ft. tall.",
+            "Acme Inc. Europe made it from 3 lbs. of oak.",
+            "It is the man's.",
+            "Yes.",
+        ],
         ["There are 2.", "Both are red."],
     ],
 )
@@ -117,6 +133,27 @@ def test_objects_are_found_by_synonym_and_not_as_modifiers():
     assert [name for name in OBJECTS if name not in find_objects(name)] == ["orange"]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("No, it is a dog.", "dog"),
+        ("A man without a hat is riding a horse", "person horse"),
+        ("A man with no hat rides a horse.", "person horse"),
+        ("There are zero dogs.", ""),
+        ("There are no cats, dogs or large horses.", ""),
+        ("There is no sign of a dog on the bed.", "bed"),
+        ("The photo does not show a cat or a dog.", ""),
+        ("It is not a cat, it is a dog.", "dog"),
+        ("The dog isn't near the cat.", "dog cat"),
+        ("Not only a dog but also a cat.", "dog cat"),
+        ("A flower bed by a truck bed.", ""),
+        ("A mother giraffe and her calf.", "giraffe"),
+    ],
+)
+def test_only_asserted_objects_are_found(text, expected):
+    assert find_objects(text) == set(expected.split())
+
+
 def test_only_a_definite_object_is_a_premise():
     assert find_premises("Is there a cat on the old man's sofa?") == {"person": "man"}
     assert find_premises("What color are these skis?") == {"skis": "skis"}
@@ -127,7 +164,8 @@ def test_only_a_definite_object_is_a_premise():
 def real_examples(external_data):
     vqa = coco.read_vqa(external_data / "vqa")
     photos = coco.read_photos(external_data / "coco", 1000)
-    return coco.add_false_premises([x for p in photos for x in coco.build_examples(p, vqa[p.id])])
+    examples = [x for photo in photos for x in coco.build_examples(photo, vqa[photo.id])]
+    return examples + coco.build_false_premises(examples, examples)
 
 
 @pytest.mark.slow

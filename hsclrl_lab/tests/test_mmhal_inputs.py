@@ -12,32 +12,47 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT
-from PIL import Image
+from PIL import Image, ImageSequence
 
-from hsclrl_lab import files
+from hsclrl_lab import files, hardware
 from hsclrl_lab.files import UserError
 from hsclrl_lab.mmhal import coco
 from hsclrl_lab.mmhal.cache import Cache
-from hsclrl_lab.mmhal.data import split_examples
+from hsclrl_lab.mmhal.data import build_policy_set, split_examples
 from hsclrl_lab.mmhal.examples import Example, read_triples
 from hsclrl_lab.mmhal.grading import grade_answer
 from hsclrl_lab.mmhal.images import hash_image, open_image
+from hsclrl_lab.mmhal.inference import read_questions
 
 
 def test_false_premise_is_a_real_question_about_a_photo_without_its_subject(coco_directory):
     vqa = coco.read_vqa(coco_directory)
     photos = coco.read_photos(coco_directory, 10)
-    examples = coco.add_false_premises(
-        [x for p in photos for x in coco.build_examples(p, vqa[p.id])]
-    )
+    examples = [x for photo in photos for x in coco.build_examples(photo, vqa[photo.id])]
+    examples += coco.build_false_premises(examples, examples)
     assert examples[0].present == {"dog", "bus"}  # no box has the bus, but a caption does
-    assert examples[2].question == "Where is the bus, and what is near it?"
     human, false = ([x for x in examples if x.kind == kind] for kind in ("human", "false premise"))
     assert [x.question for x in false] == [x.question for x in human]
     for example in false:
-        assert example.question[-4:-1] in example.absent
+        assert example.question.split()[4] in example.absent
         grades = [grade_answer(example, x) for x in (example.answer, "It is brown.")]
         assert grades == ["correct", "incorrect"]
+
+
+def test_pi_trains_on_no_wording_of_a_held_out_false_premise(coco_directory):
+    def build_photo(photo, *questions):
+        return coco.build_examples(photo, [(question, "Red.") for question in questions])
+
+    dog, cat, other_dog, other_cat = coco.read_photos(coco_directory, 4)
+    held_out = build_photo(dog, "What color is the dog?") + build_photo(cat)
+    training = build_photo(other_dog, "what color is the dog", "Where is the dog?", "Why?")
+    splits = {"test": held_out, "validation": [], "verifier": []}
+    examples = build_policy_set(splits | {"policy": training + build_photo(other_cat)})
+    assert [(x.question, x.kind) for x in examples] == [
+        ("Where is the dog?", "human"),
+        ("Why?", "human"),
+        ("Where is the dog?", "false premise"),
+    ]
 
 
 def test_split_of_a_photo_does_not_depend_on_the_other_photos():
@@ -59,7 +74,7 @@ def test_hash_follows_the_files_content(coco_directory, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "corrupt", [lambda x: b"", lambda x: x[:-5], lambda x: x[:15] + b"?" + x[16:]]
+    "corrupt", [lambda x: b"", lambda x: x[:-5], lambda x: x[:80] + b"?" + x[81:]]
 )
 def test_corrupt_cache_entry_is_computed_again(corrupt, tmp_path):
     def compute(keys):
@@ -84,6 +99,30 @@ def test_photos_open_as_a_viewer_shows_them(unusual_images):
     assert corners["transparent"] == (255, 255, 255)
     assert corners["grey"] == corners["deep"] == (100, 100, 100)
     assert corners["cmyk"] == pytest.approx((255, 0, 0), abs=2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "white"), [("I", 255), ("F", 255), ("I;16", 1023), ("I;16", 4095)]
+)
+def test_levels_that_fill_only_a_part_of_the_mode_are_not_black(mode, white):
+    image = Image.new(mode, (2, 1), white)
+    image.putpixel((0, 0), white // 3)
+    assert np.array(open_image(image))[0, :, 0].tolist() == [85, 255]
+
+
+def test_each_frame_of_an_animation_is_its_own_image(tmp_path):
+    frames = [Image.new("RGB", (4, 4), color) for color in ("red", "blue")]
+    frames[0].save(tmp_path / "a.gif", save_all=True, append_images=frames[1:])
+    with Image.open(tmp_path / "a.gif") as animation:
+        examples = read_questions((frame, "What?") for frame in ImageSequence.Iterator(animation))
+    assert [x.image.getpixel((0, 0)) for x in examples] == [(255, 0, 0), (0, 0, 255)]
+    assert examples[0] != examples[1]
+
+
+@pytest.mark.parametrize("name", ["cuda:99", torch.device("cuda", 99), "gpu", "mps"])
+def test_device_that_does_not_exist_is_refused(name):
+    with pytest.raises(UserError, match="device"):
+        hardware.prepare_device(name)
 
 
 def test_high_bit_depths_and_an_ill_typed_exif_tag(tmp_path):
@@ -120,6 +159,7 @@ def test_triples_file_may_have_a_bom_crlf_and_blank_lines(layout, tmp_path):
     ("line", "cause"),
     [
         (json.dumps(TRIPLE | {"answer": None}), '"answer" is missing'),
+        (json.dumps(TRIPLE | {"answer": float("nan")}), '"answer" is missing'),
         (json.dumps(TRIPLE | {"image": "gone.jpg"}), "gone.jpg"),
         (json.dumps(TRIPLE | {"image": "t.jsonl"}), "cannot read the image"),
         (json.dumps(TRIPLE | {"image": "half.jpg"}), "truncated"),

@@ -1,25 +1,32 @@
-"""F and pi learn, on synthetic embeddings and generations."""
+"""F and pi learn, the reward is what the method says, and only the threshold edits an answer."""
 
-import random
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import build_episode
+from helpers import CPU, compute_triplet_loss
+from PIL import Image
 from torch.nn.functional import normalize
 
 import hsclrl
-from hsclrl_lab.mmhal import report
-from hsclrl_lab.mmhal.env import QuestionEnv
+from hsclrl_lab.mmhal.env import QuestionEnv, compute_task_reward
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.grading import ABSTENTION
-from hsclrl_lab.mmhal.inference import Answerer
-from hsclrl_lab.mmhal.policy import Agent
+from hsclrl_lab.mmhal.inference import filter_sentences
+from hsclrl_lab.mmhal.policy import (
+    Agent,
+    compute_text_loss,
+    estimate_group_advantages,
+    remove_padding,
+)
 from hsclrl_lab.mmhal.settings import Settings
-from hsclrl_lab.mmhal.verifier import Verifier, VerifierData, train_verifier
+from hsclrl_lab.mmhal.verifier import ObjectLosses, Verifier, VerifierData, train_verifier
+from hsclrl_lab.mmhal.vlm import VLM
 
-DESCRIPTION = "A bus is here. A cat sits on it. It is sunny."
 DENIAL = "There is no cat in the image."
+QUESTION = "What color is the cat?"
+LOSSES = {"bus": ObjectLosses(0.1, 2.0), "cat": ObjectLosses(3.0, 0.05)}
+FAST = Settings(verifier_steps=150, matrix_lr=0.01, bias_lr=0.01)
 
 
 def build_verifier():
@@ -32,84 +39,92 @@ def test_untrained_f_is_the_identity():
     assert torch.equal(build_verifier()(v), v)
 
 
+@pytest.mark.parametrize("loss", [hsclrl.hscl_loss, compute_triplet_loss])
 @pytest.mark.parametrize("use_triples", [False, True])
-def test_line_7_trains_f_on_labels_or_on_triples(use_triples):
+def test_line_7_trains_f_on_labels_or_on_triples(use_triples, loss, monkeypatch):
+    monkeypatch.setattr(hsclrl, "hscl_loss", loss)
     verifier = build_verifier()
     v = normalize(torch.randn(600, 16))
     present = v[:, :2] > 0
-    cat, null_text = verifier.texts.detach()[[1, 0]]
-    texts = torch.where(
-        present[:, 0, None, None], torch.stack([cat, null_text]), torch.stack([null_text, cat])
-    )
-    is_labeled = torch.tensor(not use_triples)
+    pair = verifier.texts.detach()[[1, 0]]
+    texts = torch.where(present[:, 0, None, None], pair, pair.flip(0))
+    labels = [x[:400] & (not use_triples) for x in (present, ~present)]
     triple_photos = torch.arange(400 * use_triples)
-    data = VerifierData(
-        v[:400],
-        present[:400] & is_labeled,
-        ~present[:400] & is_labeled,
-        triple_photos,
-        texts[triple_photos],
-    )
+    data = VerifierData(v[:400], *labels, triple_photos, texts[triple_photos])
 
     def compute_accuracy():
-        present_losses, absent_losses = verifier.compute_losses(v[400:])
-        return ((present_losses < absent_losses) == present[400:])[:, 0].float().mean()
+        accepted = [losses["cat"].get_margin() < 0 for losses in verifier.list_losses(v[400:])]
+        return (torch.tensor(accepted) == present[400:, 0]).float().mean()
 
     assert compute_accuracy() < 0.7
-    train_verifier(verifier, data, steps=150, matrix_lr=0.01, bias_lr=0.01)
+    train_verifier(verifier, data, FAST)
     assert compute_accuracy() > 0.85
 
 
-def build_description(has_cat):
-    objects = {"present": {"bus", "cat"}} if has_cat else {"present": {"bus"}, "absent": {"cat"}}
-    example = Example(Path(), "", "Describe it.", kind="description", **objects)
-    return build_episode(example, DESCRIPTION, losses={"bus": 0.1, "cat": 0.1 if has_cat else 3})
+def test_f_does_not_accept_an_object_because_it_is_frequent():
+    """Every image is the same, and 9 in 10 have a cat, so the best margin is the prior's."""
+    verifier = build_verifier()
+    v = normalize(torch.ones(100, 16))
+    present = torch.stack([torch.arange(100) < 90, torch.zeros(100, dtype=torch.bool)], 1)
+    train_verifier(verifier, VerifierData(v, present, ~present, v[:0, 0].long(), v[:0]), FAST)
+    assert verifier.list_losses(v[:1])[0]["cat"].get_margin() > -0.4  # the prior alone gives -0.9
 
 
-def build_premise(has_cat):
-    fields = {"answer": "Red.", "present": {"cat"}} if has_cat else {"answer": DENIAL}
-    example = Example(Path(), "", "What color is the cat?", **fields)
-    return build_episode(example, "It is red.", "Red.", losses={"cat": 0.1 if has_cat else 3})
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("It is red.", 3.0), ("It is on a bus.", 3.1), (DENIAL, 0.05), ("I don't know.", 0.0)],
+)
+def test_loss_of_an_answer_is_that_of_its_claims_and_premises(answer, expected):
+    assert compute_text_loss(LOSSES, QUESTION, answer) == pytest.approx(expected)
 
 
-def build_guess(is_correct):
-    example = Example(Path(), "", "What color is it?", "Red." if is_correct else "Blue.")
-    return build_episode(example, "It is red.", log_prob=-2)
-
-
-def select_answers(agent, episodes, price):
-    return Answerer(None, None, None, agent).select_answers(episodes, price)
-
-
-@pytest.fixture(scope="module")
-def trained_agent():
-    rng = random.Random(0)
-    builders = [build_description, build_premise, build_guess] * 100
-    episodes = [build(rng.random() < 0.4) for build in builders]
-    examples, _, steps, _ = zip(*episodes, strict=True)
-    agent = Agent(build_verifier(), reinforce=True)
-    env = QuestionEnv(examples, steps, 64, {})
-    list(hsclrl.train(agent, env, torch.optim.Adam(agent.parameters(), 0.01), Settings(), 600))
-    return agent
-
-
-@pytest.mark.parametrize("reinforce", [True, False])
-def test_pi_keeps_the_draft_unless_the_verifier_rejects_an_object(reinforce, trained_agent):
-    agent = trained_agent if reinforce else Agent(build_verifier(), reinforce=False)
-    episodes = [build(x) for build in (build_description, build_premise) for x in (True, False)]
-    answers = select_answers(agent, episodes, price=0.5)
-    assert [x.after for x in answers] == [
-        DESCRIPTION,
-        "A bus is here. It is sunny.",
-        "It is red.",
-        DENIAL,
+def test_task_reward_penalizes_only_a_false_denial():
+    examples = [Example(Path(), "", QUESTION, answer) for answer in ("Red.", DENIAL)]
+    rewards = [
+        [compute_task_reward(x, answer) for answer in ("Red.", "Blue.", DENIAL)] for x in examples
     ]
-    assert [x.action for x in answers[1].decisions] == ["keep", "skip", "keep"]
-    expected = 'skip A cat sits on it. because the verifier rejects "cat": L_HSCL 3.00'
-    assert expected in " ".join(report.format_answer(answers[1]).split())
+    assert rewards == [[1, 0, -2], [0, 0, 1]]
 
 
-def test_price_changes_the_answer_without_training(trained_agent):
-    answers = [select_answers(trained_agent, [build_guess(True)], price)[0] for price in (0.05, 4)]
-    assert [answer.after for answer in answers] == ["It is red.", ABSTENTION]
-    assert "least likely token has probability 0.14" in answers[1].decisions[0].reason
+@pytest.mark.parametrize(
+    ("question", "text", "expected"),
+    [
+        ("Describe it.", "A bus. A cat is on it.\nIt is sunny.", "A bus.\nIt is sunny."),
+        ("Describe it.", "A cat is asleep.", "A cat is asleep."),
+        ("Describe it.", "A bus. There is no cat.", "A bus. There is no cat."),
+        ("Who named the cat?", "Nobody. A cat has no name.", "Nobody. A cat has no name."),
+        ("What?", "", ""),
+    ],
+)
+def test_threshold_only_drops_sentences_and_never_all_of_them(question, text, expected):
+    decisions, after = filter_sentences(question, text, LOSSES, threshold=0)
+    assert after == expected
+    assert all(('rejects "cat"' in x.reason) == (x.sentence not in after) for x in decisions)
+    assert filter_sentences(question, text, LOSSES, threshold=3)[1] == text
+
+
+@pytest.mark.parametrize("hscl", [True, False])
+def test_line_14_makes_the_verifiers_correction_more_probable(hscl, tiny_models, monkeypatch):
+    monkeypatch.setattr("hsclrl_lab.mmhal.policy.MAX_ACTION_TOKENS", 17)
+    settings = Settings(model=str(tiny_models / "smolvlm"), num_envs=1, group_size=2, hscl=hscl)
+    settings.beta *= hscl
+    verifier = build_verifier()
+    agent = Agent(VLM(settings, CPU), verifier, settings)
+    agent.examples = [
+        Example(Image.new("RGB", (9, 9)), "a", QUESTION, DENIAL, kind="false premise")
+    ]
+    v = verifier.texts.detach()[:1]  # it equals the null text, so every object is rejected
+    env = QuestionEnv(agent.examples, v, agent.vlm.decode, settings, {})
+    state = env.reset()
+    actions, _ = agent.act(state)
+    is_corrected = ["There is no cat" in agent.vlm.decode(x) for x in remove_padding(actions)]
+    assert is_corrected == [False, hscl]
+    before = agent.evaluate_actions(state, actions)[0]
+    update_fn = partial(hsclrl.update, advantage_fn=estimate_group_advantages)
+    list(
+        hsclrl.train(
+            agent, env, torch.optim.Adam(agent.parameters(), 0.01), settings, 4, None, update_fn
+        )
+    )
+    gain = (agent.evaluate_actions(state, actions)[0] - before)[1]
+    assert gain > 1 if hscl else gain == 0  # equal rewards teach nothing

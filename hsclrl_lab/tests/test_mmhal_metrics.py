@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CPU, build_episode
+from helpers import CPU
 
 from hsclrl_lab.maintainers import fit_judge
-from hsclrl_lab.mmhal import baselines, bench, judge
+from hsclrl_lab.mmhal import bench, judge
+from hsclrl_lab.mmhal.chair import Chair
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.metrics import compute_auroc, format_interval
+from hsclrl_lab.mmhal.metrics import format_interval
 from train_mmhal import main
 
 
@@ -68,24 +69,31 @@ def test_interval_resamples_photos_and_not_questions():
     assert format_interval(differences, np.arange(100)).startswith("+0.500 [+0.4")
 
 
-def test_auroc_counts_a_tie_as_half():
-    assert compute_auroc([3, 1], [0, 1]) == (1 + 1 + 1 + 0.5) / 4
-    assert compute_auroc([], [0]) is None
-
-
-def test_filter_mixes_two_thresholds_to_match_a_recall():
-    example = Example(
-        Path(), "", "Describe it.", kind="description", present={"bus"}, absent={"cat"}
+def test_chair_follows_the_official_rule(tmp_path):
+    path = tmp_path / "synonyms.txt"
+    path.write_text("person, man, baby\ndog, puppy\nhot dog\ntrain\ntoilet\nchair, seat\nbus\ncat ")
+    chair = Chair(path)
+    text = (
+        "Two men, puppies and a baby cat eat hot dogs by train tracks, buses and a toilet's seat."
     )
-    episode = build_episode(example, "What a day. A cat is on a bus.")
-    metrics = baselines.filter_to_recall([episode], [[0, 1]], recall=0.25)
-    assert {name: x.item() for name, x in metrics.items()} == {"CHAIR": 0.25, "Recall": 0.25}
+    assert chair.list_objects(text) == ["person", "dog", "cat", "hot dog", "bus", "toilet"]
+    example = Example(Path(), "", "", boxes=frozenset(["dog", "bus"]), captions=("A man.",))
+    answers = ["A dog, a man and no cat.", "It is a dog. It is a dog."]
+    metrics = chair.measure_descriptions([example] * 2, answers)
+    expected = {
+        "CHAIRs": 1 / 2,
+        "CHAIRi": 1 / 5,
+        "Recall": 1 / 2,
+        "Repetition": 1 / 10,
+        "Words": 7.5,
+    }
+    assert {name: x.mean() for name, x in metrics.items()} == pytest.approx(expected)
 
 
-def test_random_abstention_scales_every_metric():
-    metrics = {"Correct": np.array([1, 1, 0, 0]), "Abstained": np.array([0, 0, 0, 1])}
-    expected = baselines.abstain_at_random(metrics, abstention_rate=0.625)
-    assert (expected["Correct"].mean(), expected["Abstained"].mean()) == (0.25, 0.625)
+def test_chair_finds_every_word_of_the_official_list(external_data):
+    chair = Chair(external_data / "chair_synonyms.txt")
+    missed = [word for word, name in chair.classes.items() if name not in chair.list_objects(word)]
+    assert len(chair.classes) > 400 and missed == []
 
 
 @pytest.mark.slow

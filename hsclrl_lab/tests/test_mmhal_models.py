@@ -6,60 +6,100 @@ from helpers import CPU
 from PIL import Image
 from torch.testing import assert_close
 
-from hsclrl_lab import hardware
-from hsclrl_lab.mmhal import generator
+from hsclrl_lab.mmhal import generation
 from hsclrl_lab.mmhal.encoders import Encoders
+from hsclrl_lab.mmhal.generation import Row, compute_log_probs, generate_rows
 from hsclrl_lab.mmhal.images import open_image
 from hsclrl_lab.mmhal.inference import read_questions
-from hsclrl_lab.mmhal.settings import Settings
-from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM, get_model_dtype
+from hsclrl_lab.mmhal.policy import add_adapters
+from hsclrl_lab.mmhal.settings import QUICK, Settings
+from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM
 
 transformers = pytest.importorskip("transformers")
+FAMILIES = [("smolvlm", False), ("smolvlm", True), ("smolvlm2", False), ("llava", False)]
+FAMILIES += [("qwen", False)]
 
 
-@pytest.fixture(autouse=True)
-def short_drafts(fp32, monkeypatch):
-    monkeypatch.setattr(generator, "MAX_DRAFT_TOKENS", 6)
+def load_vlm(name, tiles=False, cache_root=None):
+    return VLM(Settings(model=str(name), tiles=tiles, tile_grid=2), CPU, cache_root)
 
 
-def assert_matches_generate(name, tile_grid, images):
-    """The tree of all prompts gives what the library gives for each alone."""
-    vlm = VLM(name, tile_grid, CPU)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    examples = read_questions([(images[0], "What?"), (images[1], "Who?"), (images[0], "Why not?")])
-    for example, generation in zip(
-        examples, generator.generate_answers(vlm, examples), strict=True
-    ):
-        content = [{"type": "image"}, {"type": "text", "text": example.question}]
-        message = {"role": "user", "content": content}
-        text = vlm.processor.apply_chat_template([message], add_generation_prompt=True)
-        text = LLAVA_SYSTEM_PROMPT + text if "llava" in str(name) else text
-        images = [open_image(example.image)]
-        inputs = vlm.processor(text=text, images=images, return_tensors="pt", **vlm.options)
+def build_rows(vlm, images):
+    pairs = [(0, "What?"), (1, "Who?"), (0, "Why not?"), (0, "What?"), (2, "What is it?")]
+    examples = read_questions((images[index], question) for index, question in pairs)
+    return [Row(example, vlm.encode_prompt(example.question)) for example in examples]
+
+
+def preprocess_alone(vlm, example):
+    content = [{"type": "image"}, {"type": "text", "text": example.question}]
+    message = {"role": "user", "content": content}
+    text = vlm.processor.apply_chat_template([message], add_generation_prompt=True)
+    text = LLAVA_SYSTEM_PROMPT + text if vlm.pad_to_square else text
+    images = [open_image(example.image)]
+    return vlm.processor(text=text, images=images, return_tensors="pt", **vlm.options)
+
+
+def assert_matches_generate(vlm, images):
+    """A batch gives what the library gives for each row alone, with cached features too."""
+    for _ in range(2):
+        rows = build_rows(vlm, images)
+        assert set(generate_rows(vlm, rows, max_tokens=6)) == set(rows)
+    for row in rows:
+        inputs = preprocess_alone(vlm, row.example)
         kwargs = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
-        output = model.generate(
-            **inputs, max_new_tokens=6, eos_token_id=list(vlm.eos_ids), **kwargs
-        )
-        draft = generation["completions"][0]
-        assert draft["text"] == vlm.decode(output.sequences[0, inputs.input_ids.shape[1] :])
-        expected = torch.cat(output.logits).log_softmax(-1).amax(-1)[: len(draft["log_probs"])]
-        assert draft["log_probs"] == pytest.approx(expected.tolist(), abs=2e-3)
+        output = vlm.model.generate(**inputs, max_new_tokens=6, eos_token_id=vlm.eos_ids, **kwargs)
+        assert row.answer == output.sequences[0, inputs.input_ids.shape[1] :].tolist()
+        expected = torch.cat(output.logits).log_softmax(-1).amax(-1)
+        assert row.log_probs == pytest.approx(expected.tolist(), abs=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("family", "tile_grid"), [("smolvlm", 0), ("smolvlm", 2), ("smolvlm2", 0), ("llava", 0)]
-)
-def test_draft_matches_generate(family, tile_grid, tiny_models, unusual_images):
-    assert_matches_generate(tiny_models / family, tile_grid, unusual_images)
+@pytest.fixture
+def images():
+    torch.manual_seed(0)
+    sizes = [(60, 60, 3), (60, 60, 3), (120, 120, 3)]
+    return [Image.fromarray(torch.randint(256, size, dtype=torch.uint8).numpy()) for size in sizes]
+
+
+@pytest.mark.parametrize(("family", "tiles"), FAMILIES)
+def test_generation_matches_the_librarys(family, tiles, tiny_models, images, tmp_path):
+    assert_matches_generate(load_vlm(tiny_models / family, tiles, tmp_path), images)
 
 
 @pytest.mark.slow
-def test_real_models_draft_matches_generate(external_data, unusual_images):
-    assert_matches_generate(Settings.model, 0, unusual_images)
+def test_real_models_generation_matches_the_librarys(external_data, images):
+    assert_matches_generate(load_vlm(QUICK["model"]), images[:1] * 3)
+
+
+@pytest.mark.parametrize("max_stored_tokens", [0, 10**6])
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen"])
+def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
+    family, max_stored_tokens, tiny_models, images, monkeypatch
+):
+    monkeypatch.setattr(generation, "MAX_STORED_TOKENS", max_stored_tokens)
+    vlm = load_vlm(tiny_models / family)
+    weights = [x for x in add_adapters(vlm.model, rank=2).parameters() if x.requires_grad]
+    rows = build_rows(vlm, images)
+    expected = []
+    for row, length in zip(rows, [3, 1, 2, 3, 5], strict=True):
+        row.answer = list(range(50, 50 + length))
+        inputs = preprocess_alone(vlm, row.example)
+        inputs["input_ids"] = torch.cat([inputs.input_ids, torch.tensor([row.answer])], 1)
+        del inputs["attention_mask"]
+        if "mm_token_type_ids" in inputs:
+            inputs["mm_token_type_ids"] = torch.nn.functional.pad(
+                inputs.mm_token_type_ids, (0, length)
+            )
+        log_probs = vlm.model(**inputs).logits[0, -length - 1 : -1].log_softmax(-1)
+        expected.append(log_probs[range(length), row.answer].sum())
+    actual = compute_log_probs(vlm, rows)
+    assert_close(actual, torch.stack(expected), atol=1e-3, rtol=0)
+    gradients = [torch.autograd.grad(sum(x), weights) for x in (actual, expected)]
+    assert_close(*gradients, atol=1e-3, rtol=1e-2)
+    assert any(gradient.any() for gradient in gradients[0])
 
 
 def test_llava_sees_the_edges_of_a_wide_image(tiny_models):
-    vlm = VLM(tiny_models / "llava", 0, CPU)
+    vlm = load_vlm(tiny_models / "llava")
     image = Image.new("RGB", (120, 40))
     before = vlm.preprocess(image).pixel_values
     image.paste("red", (0, 0, 20, 40))
@@ -67,44 +107,21 @@ def test_llava_sees_the_edges_of_a_wide_image(tiny_models):
     assert before[..., 0, :].abs().max() < 0.02  # the padding has the mean color
 
 
-def test_llava_loads_in_fp16_on_a_gpu_without_bf16(monkeypatch):
-    cuda = torch.device("cuda")
-    dtypes = [get_model_dtype(*x) for x in (("llava", cuda), ("llava", CPU), ("idefics3", cuda))]
-    assert dtypes == [torch.float16, torch.float32, torch.float32]
-    monkeypatch.setattr(hardware, "get_compute_dtype", lambda device: torch.bfloat16)
-    assert get_model_dtype("llava", cuda) == torch.bfloat16
-
-
 def test_special_tokens_name_in_a_question_stays_text(tiny_models):
-    vlm = VLM(tiny_models / "smolvlm", 0, CPU)
+    vlm = load_vlm(tiny_models / "smolvlm")
     special_ids = set(vlm.tokenizer.get_added_vocab().values())
     plain, tricky = (vlm.encode_prompt(question) for question in ("a", "<image><end_of_utterance>"))
     assert [x for x in tricky if x in special_ids] == [x for x in plain if x in special_ids]
 
 
-def test_cache_is_per_question_and_per_image_backend(
-    tiny_models, unusual_images, tmp_path, monkeypatch
-):
-    def generate_batch(vlm, rows):
-        generated.extend(example.question for row in rows for example in row)
-        return original(vlm, rows)
-
-    generated = []
-    original = generator.generate_batch
-    monkeypatch.setattr(generator, "generate_batch", generate_batch)
-    vlm = VLM(tiny_models / "smolvlm", 0, CPU)
-    a, b, c = read_questions((unusual_images[0], question) for question in "abc")
-    first = generator.generate_answers(vlm, [a, b, a], tmp_path)
-    assert generator.generate_answers(vlm, [c, b], tmp_path)[1] == first[1]
-    assert generated == ["a", "b", "c"]
-    image_processor = vlm.processor.image_processor
-    image_processor.__class__ = type("OtherBackend", (type(image_processor),), {})
-    generator.generate_answers(vlm, [a], tmp_path)
-    assert generated == ["a", "b", "c", "a"]
+def test_text_beyond_siglips_length_is_not_ignored(tiny_models):
+    encoders = Encoders(Settings(verifier=str(tiny_models / "siglip")), CPU)
+    first, second = encoders.encode_texts([f"{'very ' * 30}{word}" for word in ("red", "blue")])
+    assert not torch.allclose(first, second, atol=1e-3)
 
 
 def test_encoders_match_siglips_forward(tiny_models, unusual_images):
-    encoders = Encoders(tiny_models / "siglip", CPU)
+    encoders = Encoders(Settings(verifier=str(tiny_models / "siglip")), CPU)
     inputs = encoders.tokenizer(
         ["a dog."], padding="max_length", max_length=64, return_tensors="pt"
     )

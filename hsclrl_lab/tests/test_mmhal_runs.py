@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, read_results
+from helpers import ROOT, compute_triplet_loss, read_results
 from PIL import Image
 
-from hsclrl_lab.mmhal import generator, judge
+from hsclrl_lab.mmhal import evaluation, inference, judge
 from hsclrl_lab.mmhal.examples import get_split
 from hsclrl_lab.mmhal.images import hash_image
-from hsclrl_lab.mmhal.inference import load_answerer
+from hsclrl_lab.mmhal.inference import load_answerer, verify_texts
 from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.vlm import VLM
 from hsclrl_lab.runs.checkpoints import read_checkpoint
@@ -32,8 +32,10 @@ def arguments(tiny_models, unusual_images, tmp_path, monkeypatch):
     """A short run, on a benchmark that has 6 of its 96 images."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(judge, "ENTAILMENT_MODEL", tiny_models / "judge")
-    monkeypatch.setattr(generator, "MAX_DRAFT_TOKENS", 8)
-    monkeypatch.setattr("train_mmhal.OBJECTS", ["dog", "cat", "bus"])
+    for module in (evaluation, inference):
+        monkeypatch.setattr(module, "MAX_TOKENS", 8)
+    monkeypatch.setattr("hsclrl_lab.mmhal.policy.MAX_ACTION_TOKENS", 4)
+    monkeypatch.setattr(inference, "OBJECTS", ["dog", "cat", "bus"])
     shutil.copytree(unusual_images[0].parent, "mmhal/images")
     names = [image.name for image in unusual_images] + ["missing.jpg"] * 90
     records = [
@@ -41,7 +43,7 @@ def arguments(tiny_models, unusual_images, tmp_path, monkeypatch):
     ]
     Path("mmhal/response_template.json").write_text(json.dumps(records))
     models = f"--model={tiny_models / 'smolvlm'}", f"--verifier={tiny_models / 'siglip'}"
-    return [*models, *"--steps 6 --verifier-steps 3".split()]
+    return [*models, *"--steps 4 --questions 2 --verifier-steps 3 --lr 0.1".split()]
 
 
 def write_triples(name, photo_count, **changes):
@@ -69,16 +71,17 @@ def test_coco_run_reports_resumes_and_answers(
     arguments, coco_directory, unusual_images, capsys, monkeypatch, interrupt_after
 ):
     arguments += ["--coco", str(coco_directory), "--vqa", str(coco_directory), "--mmhal", "mmhal"]
+    arguments += ["--chair", str(coco_directory / "synonyms.txt")]
     main([*arguments, "--out", "whole"])
     output = capsys.readouterr().out
-    assert "6 of 96 questions, by the proxy judge" in output and "shuffled photos" in output
+    assert "6 of 96 questions, by the proxy judge" in output and "CHAIRi" in output
     responses = read_json("whole/responses.json")
     assert [record["asked"] for record in responses] == [True] * 6 + [False] * 90
-    for name in ("answers.png", "curves.png", "price.png"):
+    for name in ("answers.png", "curves.png"):
         Image.open(Path("whole", name)).verify()
 
     with monkeypatch.context() as patch:
-        patch.delattr(generator, "generate_batch")  # all of it is cached
+        patch.delattr(VLM, "preprocess")  # every image's features are cached
         interrupt_after(2, main, *arguments, "--out", "resumed")
         main([*arguments, "--out", "resumed"])
     for name in ("log.jsonl", "responses.json"):
@@ -91,7 +94,7 @@ def test_coco_run_reports_resumes_and_answers(
     assert "(resumed)" in output and "benchmark: Proxy rate" in output  # the first run has none
 
 
-def test_api_and_ask_give_the_runs_own_answers(own_run, capsys, fp32):
+def test_api_and_ask_give_the_runs_own_answers(own_run, capsys):
     rows = read_json("run/held_out.json")
     assert len({row["image"] for row in rows}) == len(rows) > 1
     questions = [(Image.open(row["image"]), row["question"]) for row in rows[:1]]
@@ -99,25 +102,56 @@ def test_api_and_ask_give_the_runs_own_answers(own_run, capsys, fp32):
     answerer = load_answerer("run")
     answers = answerer.answer_questions(iter(questions))
     assert answerer.answer_questions([]) == []
-    assert all(answer.decisions[0].losses.keys() == {"dog"} for answer in answers)
+    assert [(x.before, x.after) for x in answers] == [(x["before"], x["after"]) for x in rows]
+    assert all(0 < answer.confidence < 1 and answer.after != answer.before for answer in answers)
     capsys.readouterr()
     main(["--out", "run", "--ask", rows[0]["image"], rows[0]["question"]])
     output = capsys.readouterr().out
     assert output.startswith(f"Before: {answers[0].before}\n")
-    assert output.endswith(f"After:  {answers[0].after}\n")
+    assert f"After:  {answers[0].after}\nConfidence: " in output
 
 
-def test_ask_applies_model_and_tiles_and_rejects_other_settings(
-    own_run, tiny_models, monkeypatch, get_error
-):
-    calls = []
-    monkeypatch.setattr("hsclrl_lab.mmhal.inference.VLM", lambda *x: calls.append(x) or VLM(*x))
+def test_ask_rejects_another_model_and_other_settings(own_run, tiny_models, get_error):
     ask = ["--out", "run", "--ask", "photos/0/a.png", "What?"]
-    main([*ask, "--model", str(tiny_models / "smolvlm2"), "--tiles", "--tile-grid=2", "--price=2"])
-    assert calls[0][:2] == (str(tiny_models / "smolvlm2"), 2)
+    moved = shutil.copytree(tiny_models / "smolvlm", "moved")
+    main([*ask, "--model", moved, "--tiles", "--tile-grid=2", "--threshold=2", "--dtype=bf16"])
+    assert "was trained with --model" in get_error(main, *ask, "--model", tiny_models / "smolvlm2")
     assert "takes no setting but" in get_error(main, *ask, "--tau", 1)
     assert "longer than 1,000" in get_error(main, *ask[:-1], "?" * 1001)
-    assert "from 0.05 to 4" in get_error(main, *ask, "--price", 9)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen"])
+def test_adapter_loads_with_peft_alone(family, arguments, tiny_models, capsys):
+    from peft import PeftModel
+    from transformers import AutoModelForImageTextToText
+
+    arguments += ["--bench-questions=0", f"--model={tiny_models / family}", "--out=run"]
+    main([*arguments, *write_triples("own.jsonl", 6)])
+    assert "warning: only" in capsys.readouterr().err
+    model = AutoModelForImageTextToText.from_pretrained(tiny_models / family)
+    inputs = {"input_ids": torch.tensor([[40, 41, 42]])}
+    base_logits = model(**inputs).logits
+    logits = PeftModel.from_pretrained(model, "run")(**inputs).logits
+    torch.testing.assert_close(logits, load_answerer("run").vlm.model(**inputs).logits)
+    assert not torch.allclose(logits, base_logits, atol=1e-3)
+
+
+def test_verify_texts_loads_no_generator_and_notices_another_loss(own_run, monkeypatch):
+    monkeypatch.delattr(inference, "VLM")
+    pairs = [("photos/0/a.png", "No cat, but two Dogs."), ("photos/1/a.png", "")]
+    (check,), empty = verify_texts(pairs, "run", threshold=-1e3)
+    assert (check.name, check.start, check.end, check.is_rejected, empty) == (
+        "dog",
+        16,
+        20,
+        True,
+        [],
+    )
+    assert not verify_texts(pairs, "run", threshold=1e3)[0][0].is_rejected
+    assert verify_texts([], "run") == []
+    monkeypatch.setattr("hsclrl.hscl_loss", compute_triplet_loss)
+    with pytest.warns(UserWarning, match="trained with another hscl_loss"):
+        verify_texts(pairs, "run")
 
 
 def test_evaluate_grades_only_unseen_photos_that_have_a_reference(own_run, capsys):
@@ -149,8 +183,6 @@ def test_from_keeps_the_weights_and_the_seen_photos(
     main(fewer[2:])  # resumed without --from
     assert read_settings(Path("more"), Settings).hscl
     before, after = (read_checkpoint(Path(name)) for name in ("run", "more"))
-    counts = [x["agent"].pop("verifier.photo_counts").sum() for x in (before, after)]
-    assert counts[0] < counts[1]
     torch.testing.assert_close(after["agent"], before["agent"])
     assert before["agent"]["verifier.projection_head.weight"].any()  # the triples trained it
     assert after["task"]["seen"] == before["task"]["seen"]
@@ -161,7 +193,7 @@ def test_other_data_is_another_run(arguments, get_error):
     arguments += [*write_triples("own.jsonl", 6), "--mmhal", "mmhal", "--out", "run"]
     main([*arguments, "--quick", "--preset", "no-reinforce"])
     settings = read_settings(Path("run"), Settings)
-    assert (settings.bench_questions, settings.steps, settings.reinforce) == (16, 6, False)
+    assert (settings.bench_questions, settings.steps, settings.reinforce) == (4, 4, False)
     template = Path("mmhal/response_template.json")
     original = template.read_text()
     template.write_text(original.replace("No.", "Yes."))
@@ -178,10 +210,10 @@ def test_model_error_gets_one_line_and_the_corrected_command_runs(
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB.")
 
     arguments += [*write_triples("own.jsonl", 20), "--out", "run", "--split", "validation"]
-    assert "is not a SmolVLM" in get_error(main, *arguments, "--model", tiny_models / "judge")
+    assert "is not a chat model" in get_error(main, *arguments, "--model", tiny_models / "judge")
     assert "is not a SigLIP" in get_error(main, *arguments, "--verifier", tiny_models / "judge")
     with monkeypatch.context() as patch:
-        patch.setattr(VLM, "embed_image", run_out_of_memory)
+        patch.setattr(VLM, "preprocess", run_out_of_memory)
         assert "CUDA out of memory" in get_error(main, *arguments)
     main(arguments)
     assert is_finished(Path("run"))
@@ -197,5 +229,14 @@ def test_missing_transformers_says_what_to_install(monkeypatch, get_error):
 def test_shipped_answerer_denies_a_false_premise_and_keeps_a_true_one(external_data):
     questions = [(ROOT / "data/results/cat.jpg", f"What color is the {x}?") for x in ("dog", "cat")]
     false, true = load_answerer(ROOT / "data/results/answerer").answer_questions(questions)
-    assert false.after == "There is no dog in the image."
-    assert true.after == true.before
+    assert false.unfiltered.startswith("There is no dog") and "no dog" not in false.before
+    assert "no cat" not in true.after
+
+
+@pytest.mark.slow
+def test_shipped_verifier_finds_nothing_in_a_blank_image(external_data):
+    images = [ROOT / "data/results/cat.jpg", Image.new("RGB", (99, 99), "gray")]
+    checks = verify_texts(
+        [(x, "A cat and a person.") for x in images], ROOT / "data/results/answerer"
+    )
+    assert [[check.is_rejected for check in row] for row in checks] == [[False, True], [True, True]]

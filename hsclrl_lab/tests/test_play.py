@@ -100,7 +100,7 @@ def test_shipped_agent_plays_the_stock_game_as_it_is_evaluated(tmp_path):
     done = False
     while not done:
         image, _, done, _ = env.step(player.move(env._env, image).action)
-    assert read_rows(tmp_path / "stock/stats.jsonl") == read_rows(tmp_path / "eval/stats.jsonl")
+    assert read_rows(tmp_path / "stock/stats.jsonl") == read_rows(tmp_path / "eval/episodes.jsonl")
     assert read_results(tmp_path)["achievements"] > 8
 
 

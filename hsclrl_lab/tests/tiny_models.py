@@ -1,4 +1,4 @@
-"""Random models that read bytes, one of each family that --model takes, a SigLIP and a judge."""
+"""Random models that read bytes, of four families for --model, a SigLIP and a judge."""
 
 import tokenizers
 import torch
@@ -61,3 +61,27 @@ def save_models(directory):
     ).save_pretrained(directory / "llava")
     config = transformers.LlavaConfig(**parts)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(directory / "llava")
+
+    save_qwen(directory / "qwen", tokenizer, text)
+
+
+def save_qwen(directory, tokenizer, text):
+    """Qwen2-VL has multimodal RoPE, and an image's token count depends on its size."""
+    names = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+    tokenizer.add_special_tokens({"additional_special_tokens": names})
+    start_id, image_id, end_id, video_id = tokenizer.convert_tokens_to_ids(names)
+    images = transformers.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=112 * 112)
+    template = f"user\n{''.join(names[:3])}{QUESTION}<end_of_utterance>\nassistant\n{{{{ '' }}}}"
+    videos = transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2VLProcessor(images, tokenizer, videos, template).save_pretrained(directory)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = text | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "rope_parameters": rope}
+    config = transformers.Qwen2VLConfig(
+        text_config=text | {"bos_token_id": 1, "eos_token_id": 2},
+        vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2},
+        image_token_id=image_id,
+        video_token_id=video_id,
+        vision_start_token_id=start_id,
+        vision_end_token_id=end_id,
+    )
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 import hsclrl
-from hsclrl_lab import hardware
 from hsclrl_lab.game.engine.drawing import TILE
 
 
@@ -21,7 +20,7 @@ class FrameEncoder(hsclrl.VisualEncoder):
 
     def forward(self, images: Tensor) -> Tensor:
         patch_layer: Any = self.layers[0]
-        dtype = hardware.get_compute_dtype(images.device)
+        dtype = torch.bfloat16 if torch.is_autocast_enabled(images.device.type) else torch.float32
         rows = images[:, : 9 * TILE, : 9 * TILE].to(dtype, memory_format=torch.contiguous_format)
         rows = rows.view(len(images), 9 * TILE, 9, 3 * TILE).movedim(-1, 1)  # [B, 21, 63, 9]
         weight = patch_layer.weight.movedim(-1, 1).flatten(1, 2)[..., None]  # [channels, 21, 7, 1]

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 import hsclrl
-from hsclrl_lab import hardware
 from hsclrl_lab.actor_critic import ActorCriticConfig
 from hsclrl_lab.game.caption.agent import CaptionAgent
 from hsclrl_lab.game.caption.bonus import Bonus, BonusConfig
@@ -40,7 +39,7 @@ class CaptionFactory(Factory):
             center_texts=settings.center_texts,
             project_state=settings.project_state,
             oracle_losses=settings.mask == "true",
-            compute_dtype=hardware.get_compute_dtype(self.device),
+            compute_dtype=settings.get_dtype(),
         ).to(self.device)
 
     def build_agent_parts(self) -> dict[str, Any]:
@@ -77,7 +76,8 @@ class CaptionFactory(Factory):
         settings = self.settings
         hidden = [agent.feature_extractor, agent.visual_encoder, agent.language_model, agent.block]
         modules = hidden if settings.muon else []
-        return Muon(agent, modules, settings.lr, settings.weight_decay, self.pool.parallel_map)
+        arguments = agent, modules, settings.lr, settings.weight_decay, self.pool.parallel_map
+        return Muon(*arguments, dtype=settings.get_dtype())
 
     def build_updater(self) -> Any:
         config = self.settings.extract_config(ActorCriticConfig)

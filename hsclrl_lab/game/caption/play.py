@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hsclrl import State, cosine_similarity
+from hsclrl import State, hscl_loss
 from hsclrl_lab.game.caption.statements import CLAIMS, STATEMENTS
 from hsclrl_lab.game.play import Move, Player
 
@@ -19,9 +19,8 @@ class CaptionPlayer(Player):
     def predict(self, state: State) -> tuple[Tensor, Tensor]:
         agent = self.agent
         logits, _, v_proj, _ = agent.predict(state)
-        similarities = cosine_similarity(v_proj, agent.cached_texts[agent.split_sizes[0] :])
-        claim_similarities, negation_similarities = similarities.chunk(2, 1)  # [B, K] each
-        return logits, (claim_similarities - negation_similarities) / agent.tau
+        _, t, t_h = agent.cached_texts.split(agent.split_sizes)
+        return logits, hscl_loss(v_proj, t_h, t, agent.tau) - hscl_loss(v_proj, t, t_h, agent.tau)
 
     def continue_episode(self, env: Any, image: np.ndarray) -> Move:
         """The caption remembers the tiles that have been in view."""

@@ -20,6 +20,7 @@ class CaptionSettings(CrafterSettings):
     DIRECTORY_PREFIX = "crafter"
     BASE_PRESET: ClassVar = "caption"
     FACTORY = "hsclrl_lab.game.caption.factory:CaptionFactory"
+    TRAINING_CODE: ClassVar = [*CrafterSettings.TRAINING_CODE, "hsclrl_lab/game/caption/*.py"]
     PRESETS: ClassVar[Presets] = {
         "caption": ("the agent that reads game state", {}),
         "no-hscl": ("no line 7, reward term or mask", NO_HSCL),

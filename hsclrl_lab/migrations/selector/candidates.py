@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean
 
-from hsclrl_lab.mmhal.generator import SAMPLE_COUNT, Completion, Generation
+from hsclrl_lab.migrations.selector.generator import SAMPLE_COUNT, Completion, Generation
 from hsclrl_lab.mmhal.grading import ABSTENTION, is_abstention, matches_reference
-from hsclrl_lab.mmhal.objects import find_objects, find_premises, format_denial
+from hsclrl_lab.mmhal.objects import find_objects, find_premises
 from hsclrl_lab.mmhal.text import find_sentence_ends, get_content_words, tokenize
 
-MAX_DENIALS = 2
-ACTION_COUNT = 3 + SAMPLE_COUNT + MAX_DENIALS  # skip, the draft, the brief answer, and the rest
+ACTION_COUNT = 3 + SAMPLE_COUNT  # skip, the draft, the brief answer, and the samples
 SKIP = 0  # the first two actions of every step
 KEEP = 1
 NEUTRAL_LOSS = math.log(2)  # L_HSCL when T and T_h are equally similar to the image
@@ -23,10 +22,10 @@ NEUTRAL_LOSS = math.log(2)  # L_HSCL when T and T_h are equally similar to the i
 
 @dataclass
 class Candidate:
-    source: str  # "skip", "draft", "brief", "sample" or "denial"
+    source: str  # "skip", "draft", "brief" or "sample"
     text: str
     log_probs: Sequence[float] = (0.0,)
-    objects: frozenset[str] = frozenset()  # that it says are present; for a denial, absent
+    objects: frozenset[str] = frozenset()  # that it says are present
     continues: bool = False  # whether the draft's next sentence follows it
     features: dict[str, float] = field(default_factory=dict)  # each from 0 to 1
     loss: float = 0.0  # L_HSCL of its least plausible claim about an object
@@ -57,8 +56,8 @@ def split_completion(completion: Completion) -> list[Candidate]:
     return sentences
 
 
-def build_steps(question: str, generation: Generation) -> list[Step]:
-    """Any sentence may be skipped. The first may also give way to an alternative or a denial."""
+def build_steps(generation: Generation) -> list[Step]:
+    """Any sentence may be skipped. The first may also give way to an alternative."""
     draft, *alternatives = generation["completions"]
     sentences = split_completion(draft)
     steps = []
@@ -68,8 +67,6 @@ def build_steps(question: str, generation: Generation) -> list[Step]:
         skip_continues = sentence.continues and not (index == 0 and alternatives)
         steps.append([Candidate("skip", ABSTENTION, continues=skip_continues), sentence])
     steps[0] += [x for completion in alternatives for x in split_completion(completion)[:1]]
-    for name, word in list(find_premises(question).items())[:MAX_DENIALS]:
-        steps[0].append(Candidate("denial", format_denial(word), objects=frozenset([name])))
     return steps
 
 
@@ -101,8 +98,7 @@ def add_features(question: str, steps: list[Step], evidence: Evidence) -> None:
             candidate.features = features
             for name in ("least_token", "sample_agreement", "length"):
                 features[f"draft_{name}"] = step[KEEP].features[name]
-            belief = 1 - features["belief"] if candidate.source == "denial" else features["belief"]
-            candidate.loss = -math.log(max(belief, 1e-6))
+            candidate.loss = -math.log(max(features["belief"], 1e-6))
         earlier_objects |= step[KEEP].objects
         texts = [candidate.text for candidate in step[KEEP:]]
         step[KEEP:] = [step[KEEP + texts.index(text)] for text in dict.fromkeys(texts)]
@@ -122,7 +118,7 @@ def compute_text_features(question: str, candidate: Candidate, step: Step) -> di
         "length": len(candidate.log_probs) / (len(candidate.log_probs) + 8),
         "is_draft": candidate.source == "draft",
         "is_brief": candidate.source == "brief",
-        "is_denial": candidate.source == "denial",
+        "is_denial": False,  # the denial wrote false statements, so it is never a candidate
         "says_yes": "yes" in words,
         "says_no": "no" in words,
         "abstains": is_abstention(candidate.text),

@@ -1,29 +1,25 @@
 """Generate: the frozen model's answers to a question, and its own check of the objects they name.
 
 The draft is its greedy answer. If that is short, it also gives samples, and an answer to a prompt
-for brevity. None of this depends on F, on pi or on the seed, so it is cached for each question.
+for brevity.
 """
 
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypedDict
 
 import torch
 from PIL import Image
-from tqdm import tqdm
 
-from hsclrl_lab.mmhal.cache import Cache
+from hsclrl_lab.migrations.selector.tree import Node, Tree
+from hsclrl_lab.migrations.selector.vlm import TreeVLM
 from hsclrl_lab.mmhal.examples import Example, group_by_image
-from hsclrl_lab.mmhal.objects import LINES, add_article, find_all_objects
+from hsclrl_lab.mmhal.objects import OBJECT_BY_SYNONYM, SYNONYM, add_article
 from hsclrl_lab.mmhal.text import find_sentence_ends
-from hsclrl_lab.mmhal.tree import Node, Tree
-from hsclrl_lab.mmhal.vlm import VLM
 
-CACHE_VERSION = 2  # increment it when this file's output changes
-MAX_DRAFT_TOKENS = 96
+MAX_DRAFT_TOKENS = 1024
 SHORT_DRAFT_TOKENS = 48  # a shorter draft gets alternatives
 MAX_SENTENCE_TOKENS = 24  # of an alternative
 SAMPLE_COUNT = 3
@@ -69,11 +65,11 @@ class Decoder:
             return next(iter(log_probs))
         return self.rng.choices(list(log_probs), list(map(math.exp, log_probs.values())))[0]
 
-    def has_sentence(self, vlm: VLM, token_id: int, text: str) -> bool:
+    def has_sentence(self, vlm: TreeVLM, token_id: int, text: str) -> bool:
         """Whether `text`, which ends with `token_id`, goes beyond a complete sentence."""
         return bool(find_sentence_ends(text.lstrip()))
 
-    def decode_step(self, vlm: VLM, tree: Tree) -> bool:
+    def decode_step(self, vlm: TreeVLM, tree: Tree) -> bool:
         """Append a token, and return whether decoding continues."""
         leaf = self.get_leaf()
         token_id = self.select_token()
@@ -89,7 +85,7 @@ class Decoder:
         return True
 
 
-def run_decoders(vlm: VLM, tree: Tree, decoders: Sequence[Decoder]) -> None:
+def run_decoders(vlm: TreeVLM, tree: Tree, decoders: Sequence[Decoder]) -> None:
     while decoders:
         tree.predict([decoder.get_leaf() for decoder in decoders])
         decoders = [decoder for decoder in decoders if decoder.decode_step(vlm, tree)]
@@ -100,7 +96,7 @@ class Request:
 
     decoder_type: type[Decoder] = Decoder
 
-    def __init__(self, vlm: VLM, tree: Tree, root: Node, question: str) -> None:
+    def __init__(self, vlm: TreeVLM, tree: Tree, root: Node, question: str) -> None:
         self.vlm = vlm
         self.tree = tree
         self.root = root
@@ -124,7 +120,8 @@ class Request:
     def add_checks(self) -> list[Node]:
         """Ask the model about each object that the question or an answer names."""
         texts = [self.question, *(decoder.text for decoder in [self.draft, *self.alternatives])]
-        for name in sorted(set().union(*map(find_all_objects, texts))):
+        words = SYNONYM.findall("\n".join(texts).casefold())
+        for name in sorted({OBJECT_BY_SYNONYM[word] for word in words}):
             self.checks[name] = self.insert_prompt(self.format_check(name))
         return list(self.checks.values())
 
@@ -154,7 +151,7 @@ class Request:
         return Generation(completions=completions, presence=presence)
 
 
-def run_requests(vlm: VLM, tree: Tree, requests: Sequence[Request]) -> None:
+def run_requests(vlm: TreeVLM, tree: Tree, requests: Sequence[Request]) -> None:
     run_decoders(vlm, tree, [request.draft for request in requests])
     run_decoders(
         vlm, tree, [decoder for request in requests for decoder in request.add_alternatives()]
@@ -163,7 +160,7 @@ def run_requests(vlm: VLM, tree: Tree, requests: Sequence[Request]) -> None:
 
 
 @torch.no_grad()
-def generate_batch(vlm: VLM, rows: Sequence[Sequence[Example]]) -> list[Generation]:
+def generate_batch(vlm: TreeVLM, rows: Sequence[Sequence[Example]]) -> list[Generation]:
     """The examples of a row have the same image."""
     tree = Tree(vlm.text_model, vlm.model.lm_head, [vlm.embed_image(row[0].image) for row in rows])
     requests = [
@@ -175,7 +172,7 @@ def generate_batch(vlm: VLM, rows: Sequence[Sequence[Example]]) -> list[Generati
     return [request.get_generation() for request in requests]
 
 
-def split_batches(vlm: VLM, examples: Sequence[Example]) -> Iterator[list[list[Example]]]:
+def split_batches(vlm: TreeVLM, examples: Sequence[Example]) -> Iterator[list[list[Example]]]:
     """Yield as many rows as fit MAX_CACHE_BYTES, given that each is padded to the longest."""
     keys = vlm.text_model.layers[0].self_attn.k_proj.weight
     token_bytes = 2 * len(vlm.text_model.layers) * len(keys) * keys.element_size()
@@ -185,7 +182,7 @@ def split_batches(vlm: VLM, examples: Sequence[Example]) -> Iterator[list[list[E
     for group in group_by_image(examples):
         for start in range(0, len(group), MAX_ROW_QUESTIONS):
             row = group[start : start + MAX_ROW_QUESTIONS]
-            text_tokens = sum(len(x.question) / 2 + MAX_DRAFT_TOKENS for x in row)
+            text_tokens = sum(len(x.question) / 2 + 4 * SHORT_DRAFT_TOKENS for x in row)
             row_bytes = token_bytes * (image_tokens + text_tokens)
             is_full = (len(batch) + 1) * max(max_row_bytes, row_bytes) > MAX_CACHE_BYTES
             if batch and (is_full or len(batch) == MAX_ROWS):
@@ -198,23 +195,9 @@ def split_batches(vlm: VLM, examples: Sequence[Example]) -> Iterator[list[list[E
         yield batch
 
 
-def generate_answers(
-    vlm: VLM, examples: Sequence[Example], cache_root: Path | None = None
-) -> list[Generation]:
-    """Return a generation for each example. With `cache_root`, cache them and show progress."""
-
-    def get_key(example: Example) -> str:
-        return f"{example.image_hash} {example.question}"
-
-    def generate_missing(keys: list[str]) -> Iterator[tuple[str, Generation]]:
-        style: dict = {"desc": "generating", "unit": " questions", "leave": False}
-        with tqdm(total=len(keys), disable=not cache_root, **style) as bar:
-            for rows in split_batches(vlm, [unique[key] for key in keys]):
-                batch_keys = [get_key(example) for row in rows for example in row]
-                yield from zip(batch_keys, generate_batch(vlm, rows), strict=True)
-                bar.update(len(batch_keys))
-
-    unique = {get_key(example): example for example in examples}
-    context = [CACHE_VERSION, MAX_DRAFT_TOKENS, LINES, vlm.list_context()]
-    generations = Cache(cache_root, vlm.model, context).get_values(unique, generate_missing)
-    return [generations[get_key(example)] for example in examples]
+def generate_answers(vlm: TreeVLM, examples: Sequence[Example]) -> list[Generation]:
+    generations: dict[Example, Generation] = {}
+    for rows in split_batches(vlm, examples):
+        batch = [example for row in rows for example in row]
+        generations |= dict(zip(batch, generate_batch(vlm, rows), strict=True))
+    return [generations[example] for example in examples]
