@@ -1,7 +1,7 @@
 """Generate answers, and compute their log-probabilities, with each image's prefix computed once.
 
-`model.generate` would compute an image's tokens again for every question and every sample. Here no
-row is padded on the left or in the middle, so no attention mask is needed.
+`model.generate` would compute an image's tokens again for every question and every sample. Here
+answers share every token that they have in common, and nothing is padded.
 """
 
 import copy
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
@@ -22,8 +21,7 @@ from hsclrl_lab.mmhal.vlm import VLM, Prefix
 
 CPU_BATCH_BYTES = 1.5e9  # of a batch's keys and values; on a GPU, a third of its free memory
 MAX_IMAGE_ROWS = 32  # answers that share one computation of a prefix
-TRAINING_ROWS = 8  # answers in a forward pass of compute_log_probs
-MAX_STORED_TOKENS = 2400  # whose activations it keeps; later ones are recomputed for the gradient
+MAX_STORED_TOKENS = 1000  # whose activations compute_log_probs keeps; later ones are recomputed
 
 
 @dataclass(eq=False)
@@ -57,15 +55,6 @@ def concatenate_caches(prefixes: Sequence[Prefix]) -> Any:
         layers = [vars(prefix.kv_cache.layers[index]) for prefix in prefixes]
         vars(layer).update(tree_map(concatenate, *layers))
     return kv_cache
-
-
-def compute_logits(
-    vlm: VLM, kv_cache: Any, tokens: Tensor, starts: list[int], count: int
-) -> Tensor:
-    """Append `tokens` [B, T], at positions from `starts` [B]. Return the last `count` logits."""
-    positions = torch.tensor(starts)[:, None] + torch.arange(tokens.shape[1])
-    inputs = {"input_ids": tokens.to(vlm.device), "position_ids": positions.to(vlm.device)}
-    return vlm.model(**inputs, cache=kv_cache, use_cache=True, logits_to_keep=count).logits.float()
 
 
 @torch.no_grad()
@@ -120,8 +109,9 @@ def decode_batch(
             kv_cache.reorder_cache(torch.tensor(parents, device=vlm.device))
         cache_rows = {sequence: index for index, sequence in enumerate(sequences)}
         tokens = torch.tensor([sequence[start:] for sequence in sequences])
-        positions = [batch[sequence[0]][0].next_position + start - 1 for sequence in sequences]
-        logits = compute_logits(vlm, kv_cache, tokens, positions, 1)[:, 0]
+        offsets = torch.tensor([[batch[sequence[0]][0].next_position] for sequence in sequences])
+        positions = offsets + torch.arange(start - 1, end - 1)
+        logits = vlm.compute_logits(kv_cache, tokens, positions, logits_to_keep=1)[:, 0]
         start = end
 
         rows = [row for row, sequence in active.items() if len(sequence) == end]
@@ -144,35 +134,42 @@ def decode_batch(
 def compute_log_probs(vlm: VLM, rows: Sequence[Row]) -> Tensor:
     """Return log pi(answer | image, question), the sum over each row's answer tokens: [rows]."""
     log_probs: dict[Row, Tensor] = {}
-    token_count = 0
+    stored_count = 0
     for group in group_rows(rows):
-        unique = {(*row.prompt, *row.answer): row for row in group}
-        by_length = sorted(unique, key=len)
-        arguments = vlm, [unique[tokens] for tokens in by_length]
-        if token_count < MAX_STORED_TOKENS:
-            values, prefix_length = compute_image_log_probs(*arguments)
+        if stored_count < MAX_STORED_TOKENS:
+            values, token_count = compute_image_log_probs(vlm, group)
         else:
-            values, prefix_length = checkpoint(
-                compute_image_log_probs, *arguments, use_reentrant=False
+            values, token_count = checkpoint(
+                compute_image_log_probs, vlm, group, use_reentrant=False
             )
-        token_count += prefix_length + sum(map(len, by_length))
-        log_probs |= {row: values[by_length.index((*row.prompt, *row.answer))] for row in group}
+        stored_count += token_count
+        log_probs |= dict(zip(group, values, strict=True))
     return torch.stack([log_probs[row] for row in rows])
 
 
 def compute_image_log_probs(vlm: VLM, rows: Sequence[Row]) -> tuple[Tensor, int]:
-    """The same for rows of one image, and the length of its prefix."""
+    """The same for rows of one image, and the number of tokens that it computed.
+
+    The rows form a prefix tree. Its nodes are one sequence, in which a node attends to its ancestors.
+    """
     prefix = vlm.run_prefix(rows[0].example)
-    log_probs = []
-    for batch in batched(rows, TRAINING_ROWS):
-        tokens = pad_sequence([torch.tensor(x.prompt + x.answer[:-1]) for x in batch], True)
-        labels = [torch.tensor([-100] * (len(x.prompt) - 1) + x.answer) for x in batch]
-        count = tokens.shape[1] - min(len(x.prompt) for x in batch) + 1  # positions with a label
-        targets = pad_sequence(labels, True, -100)[:, -count:].to(vlm.device)  # -100 is ignored
-        kv_cache = concatenate_caches([prefix] * len(batch))
-        logits = compute_logits(vlm, kv_cache, tokens, [prefix.next_position] * len(batch), count)
-        losses = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), reduction="none"
-        )
-        log_probs.append(-losses.view_as(targets).sum(1))
-    return torch.cat(log_probs), prefix.length
+    nodes: dict[tuple, int] = {}  # each one's index, by the tokens up to it
+    paths = []
+    for row in rows:
+        tokens = (*row.prompt, *row.answer)
+        paths.append([nodes.setdefault(tokens[:end], len(nodes)) for end in range(1, len(tokens))])
+    visible = torch.zeros(len(nodes), prefix.length + len(nodes), dtype=torch.bool)
+    visible[:, : prefix.length] = True
+    for path in map(torch.tensor, paths):
+        visible[path[:, None], prefix.length + path] = path[:, None] >= path
+    mask = torch.where(visible, 0.0, -torch.inf)[None, None].to(vlm.device, vlm.model.dtype)
+    token_ids = torch.tensor([[node[-1] for node in nodes]])
+    positions = torch.tensor([[prefix.next_position + len(node) - 1 for node in nodes]])
+    logits = vlm.compute_logits(prefix.kv_cache, token_ids, positions, attention_mask=mask)[0]
+
+    parents = [
+        node for row, path in zip(rows, paths, strict=True) for node in path[-len(row.answer) :]
+    ]
+    log_probs = logits.log_softmax(-1)[parents, [token for row in rows for token in row.answer]]
+    sums = [x.sum() for x in log_probs.split([len(row.answer) for row in rows])]
+    return torch.stack(sums), prefix.length + len(nodes)

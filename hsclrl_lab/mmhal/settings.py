@@ -62,8 +62,8 @@ class Settings(RunSettings):
     # pi
     reinforce: bool = option(True, "train pi by line 14")
     supervised: bool = option(False, "train pi on the references; it needs --group-size 1")
-    steps: int = option(40, "gradient steps of line 14", 1, 10**6)
-    num_envs: int = option(24, "questions in an update", 1, 1024, key="questions")
+    steps: int = option(56, "gradient steps of line 14", 1, 10**6)
+    num_envs: int = option(16, "questions in an update", 1, 1024, key="questions")
     group_size: int = option(4, "answers that are sampled for each question", 1, 32)
     rank: int = option(4, "rank of the LoRA adapters", 1, 256)
     lr: float = option(4e-4, "Adam's learning rate for pi")

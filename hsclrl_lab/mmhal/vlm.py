@@ -80,6 +80,19 @@ class VLM:
         except (ValueError, ImportError) as error:
             problem = str(error).strip().splitlines()[0]
             raise UserError(f"--model {name} is not a chat model for images: {problem}") from error
+        config = self.model.config.get_text_config()
+        layer_types = set(getattr(config, "layer_types", None) or []) - {
+            "full_attention",
+            "sliding_attention",
+        }
+        if (
+            layer_types
+            or self.model.config.is_encoder_decoder
+            or hasattr(config, "cross_attention_layers")
+        ):
+            raise UserError(
+                f"--model {name} must be a decoder in which every layer is self-attention"
+            )
         self.model.requires_grad_(False).to(device)
         self.device = device
         self.pad_to_square = model_type == "llava"  # its processor would crop the center
@@ -135,6 +148,13 @@ class VLM:
         return Prefix(
             output.cache, length, length + int(getattr(self.model.base_model, "rope_deltas", 0))
         )
+
+    def compute_logits(
+        self, kv_cache: Any, token_ids: Tensor, positions: Tensor, **kwargs: Any
+    ) -> Tensor:
+        """Append `token_ids` [B, T], at `positions` [B, T], to `kv_cache`: [B, T, vocabulary]."""
+        inputs = {"input_ids": token_ids.to(self.device), "position_ids": positions.to(self.device)}
+        return self.model(**inputs, cache=kv_cache, use_cache=True, **kwargs).logits.float()
 
     def encode_prompt(self, question: str, answer: str = "") -> list[int]:
         """Return the token ids after the prefix. A special token's name in the text stays text."""
