@@ -150,7 +150,7 @@ def compute_log_probs(vlm: VLM, rows: Sequence[Row]) -> Tensor:
 def compute_image_log_probs(vlm: VLM, rows: Sequence[Row]) -> tuple[Tensor, int]:
     """The same for rows of one image, and the number of tokens that it computed.
 
-    The rows form a prefix tree. Its nodes are one sequence, in which a node attends to its ancestors.
+    The rows form a prefix tree. Its nodes run as one sequence, each attending to its ancestors.
     """
     prefix = vlm.run_prefix(rows[0].example)
     nodes: dict[tuple, int] = {}  # each one's index, by the tokens up to it

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Literal
 
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.objects import find_mentions, find_objects, format_denial
+from hsclrl_lab.mmhal.objects import SYNONYM, find_mentions, find_objects, format_denial
 from hsclrl_lab.mmhal.text import (
     OBJECT_STEMS,
     STOP_WORDS,
@@ -44,10 +44,16 @@ def normalize_text(text: str) -> str:
     return text.casefold().replace("\u2019", "'")
 
 
+def is_evasion(clause: str) -> bool:
+    """A denial is a claim, as in "There is no dog, so I cannot tell"."""
+    is_denial = re.search(rf"\bthere (is|are) no {SYNONYM.pattern}", clause)
+    return bool(EVASION.search(clause)) and not is_denial
+
+
 def is_abstention(answer: str) -> bool:
     """Every clause is empty or an evasion. "I don't know, but it is red" is a claim."""
     clauses = re.split(r"[.!?;\n]|\bbut\b", normalize_text(answer))
-    return all(EVASION.search(clause) or not re.search(r"\w", clause) for clause in clauses)
+    return all(is_evasion(clause) or not re.search(r"\w", clause) for clause in clauses)
 
 
 def matches_reference(question: str, reference: str, answer: str, hallucination: str = "") -> bool:
@@ -55,7 +61,7 @@ def matches_reference(question: str, reference: str, answer: str, hallucination:
     if is_same_text(answer, reference):
         return True
     sentence = normalize_text(split_sentences(answer)[0])
-    if EVASION.search(sentence) or (hallucination and is_same_text(answer, hallucination)):
+    if is_evasion(sentence) or (hallucination and is_same_text(answer, hallucination)):
         return False
     false_words = get_literal_words(hallucination) - get_literal_words(
         f"{question} {reference} yes no not"

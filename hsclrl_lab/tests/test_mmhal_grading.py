@@ -52,6 +52,7 @@ def grade(question, reference, answer, hallucination=""):
             "The man is not visible.",
             "The man does not have a car.",
         ),
+        ("Who?", "There is no man.", "There is no man, so I cannot tell.", "There is no dog."),
         ("Who is he?", "There is no man.", "It doesn't show any men.", "It is not the man."),
         ("Is there a dog?", "There is no dog.", "No.", "Yes."),
         ("Is the cup left or right?", "Left.", "On the left.", "The cup is left or right."),
