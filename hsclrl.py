@@ -105,9 +105,9 @@ class LanguageModel(nn.Module):
     def __init__(self, texts: Sequence[str], width: int, word_width: int = 32) -> None:
         super().__init__()
         words = sorted({word for text in texts for word in split_words(text)})
-        self.vocabulary = {word: index for index, word in enumerate(words, 1)}  # 0 is padding
+        self.vocabulary = {word: index for index, word in enumerate(words, 1)}  # padding is 0
         self.embedding = nn.Embedding(len(words) + 1, word_width, padding_idx=0)
-        self.phrases = nn.Conv1d(word_width, 4 * word_width, 3, padding=1)
+        self.convolution = nn.Conv1d(word_width, 4 * word_width, 3, padding=1)
         self.output = nn.Sequential(nn.Linear(4 * word_width, width), nn.LayerNorm(width))
 
     def tokenize(self, texts: Sequence[str]) -> Tensor:
@@ -119,7 +119,7 @@ class LanguageModel(nn.Module):
         return torch.tensor(padded, device=self.embedding.weight.device)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        features = self.phrases(self.embedding(tokens).mT).relu()  # [S, channels, length]
+        features = self.convolution(self.embedding(tokens).mT).relu()  # [S, channels, length]
         token_mask = (tokens > 0)[:, None]
         return self.output((features * token_mask).amax(-1))
 
@@ -418,20 +418,20 @@ def update(
     optimizer: Optimizer,
     settings: Settings,
     buffer: ReplayBuffer,
-    n: int,
+    step_count: int,
     *,
     advantage_fn: Callable[..., tuple[Tensor, Losses]] = estimate_returns,
     loss_fn: Callable[..., Losses] = lambda rollout, *output: {},
     loss_weights: dict[str, float] | None = None,
     max_grad_norm: float = math.inf,
 ) -> Log:
-    """Lines 14 and 7: one gradient step on the newest n time steps of D.
+    """Lines 14 and 7: one gradient step on the newest `step_count` time steps of D.
 
     A transition is (s, a, r, s', terminated, truncated). Log the mean "reward", and "hscl_loss".
     The keywords are for additions to the paper: another estimator, further losses by name, which
     are logged too, and the weight of any loss whose weight is not 1.
     """
-    rollout = Rollout(*buffer.newest(n))
+    rollout = Rollout(*buffer.newest(step_count))
     states = flatten_states(rollout.states)  # [N * B, ...]
     actions = rollout.actions.flatten(0, 1)
     log_probs, contrastive_loss, *output = agent.evaluate_actions(states, actions)
@@ -453,12 +453,12 @@ def flatten_states(states: State) -> State:
     return {name: x.flatten(0, 1) for name, x in states.items()}
 
 
-def descend(loss: Tensor, optimizer: Optimizer, cap: float = math.inf) -> None:
-    """One step of gradient descent on `loss`, with the gradient's norm clipped to `cap`."""
+def descend(loss: Tensor, optimizer: Optimizer, max_grad_norm: float = math.inf) -> None:
+    """One step of gradient descent on `loss`. The gradient's norm is clipped to `max_grad_norm`."""
     optimizer.zero_grad()
     loss.backward()
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if not (loss + nn.utils.clip_grad_norm_(parameters, cap)).isfinite():
+    if not (loss + nn.utils.clip_grad_norm_(parameters, max_grad_norm)).isfinite():
         raise FloatingPointError("the loss or its gradient is not finite")
     optimizer.step()
 

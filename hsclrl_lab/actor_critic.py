@@ -108,7 +108,7 @@ def predict_next_values(agent: Any, rollout: Rollout, values: Tensor) -> Tensor:
 
 @dataclass(kw_only=True)
 class ActorCriticConfig:
-    gae_lambda: float = 0.7  # 1 gives Monte Carlo returns; less bootstraps from the critic
+    gae_lambda: float = 0.7  # at 1, Monte Carlo returns; less bootstraps from the critic
     hscl_weight: float = 1.0  # weight of line 7 in the loss
     value_weight: float = 0.5  # weight of the value loss
     entropy_weight: float = 0.01  # weight of the entropy bonus
@@ -186,7 +186,7 @@ class ActorCriticUpdater:
             self.success_buffer.store_rollout(rollout)
             samples.append(self.success_buffer.sample(self.config.replayed_successes))
         if samples:
-            steps = {name: torch.cat([x[name] for x in samples]) for name in samples[0]}
+            steps = {name: torch.cat([sample[name] for sample in samples]) for name in samples[0]}
             log_probs, losses["replay_loss"], _ = agent.evaluate_actions(steps, steps["action"])
             losses["imitation_loss"] = -log_probs[imitated_rows].sum() / IMITATION_BATCH_SIZE
         return losses

@@ -41,8 +41,16 @@ class Muon(torch.optim.Adam):
         scale: float | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        matrices = [x.weight for x in nn.ModuleList(hidden).modules() if isinstance(x, nn.Linear)]
-        others = [x for x in model.parameters() if all(x is not matrix for matrix in matrices)]
+        matrices = [
+            layer.weight
+            for layer in nn.ModuleList(hidden).modules()
+            if isinstance(layer, nn.Linear)
+        ]
+        others = [
+            parameter
+            for parameter in model.parameters()
+            if all(parameter is not matrix for matrix in matrices)
+        ]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others}]
         super().__init__(groups, lr, betas=(MOMENTUM, 0.99), eps=1e-6, fused=True)
         self.weight_decay = weight_decay
@@ -52,7 +60,7 @@ class Muon(torch.optim.Adam):
 
     def step(self, closure: Any = None) -> Any:
         matrices = self.param_groups[0]["params"]
-        list(self.map_fn(self.update_matrix, matrices, [self.state[x] for x in matrices]))
+        list(self.map_fn(self.update_matrix, matrices, [self.state[matrix] for matrix in matrices]))
         super().step()
 
     @torch.no_grad()

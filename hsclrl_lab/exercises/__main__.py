@@ -20,8 +20,8 @@ def build_starter(source: str) -> str:
     lines = source.splitlines(keepends=True)
     for node in reversed(ast.parse(source).body):
         if isinstance(node, ast.FunctionDef) and node.name in EXERCISES:
-            number = EXERCISES.index(node.name) + 1
-            body = f'    raise NotImplementedError("exercise {number}")\n'
+            exercise_number = EXERCISES.index(node.name) + 1
+            body = f'    raise NotImplementedError("exercise {exercise_number}")\n'
             lines[node.body[0].end_lineno : node.end_lineno] = [body]
     return "".join(lines)
 

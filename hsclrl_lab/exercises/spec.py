@@ -32,7 +32,7 @@ def test_exercise_1_cosine_similarity() -> None:
 def test_exercise_2_hscl_loss() -> None:
     v_proj = tensor([[2.0, 0], [0, 3]], requires_grad=True)
     t = tensor([[3.0, 4], [3, 4]], requires_grad=True)  # similarities 0.6 and 0.8
-    t_h = tensor([[0.0, 5], [0, 5]], requires_grad=True)  # 0 and 1
+    t_h = tensor([[0.0, 5], [0, 5]], requires_grad=True)  # similarities 0 and 1
     for tau in (0.1, 2):
         expected = [
             -math.log(math.exp(a / tau) / (math.exp(a / tau) + math.exp(b / tau)))

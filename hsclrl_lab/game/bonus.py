@@ -96,7 +96,7 @@ class Bonus:
         has_changed = changes.has_changed.copy()
         has_changed[:, VITALS] = (changes.vital_gains > 0) | self.arrays["had_gained"]
         self.arrays["had_gained"][:] = changes.vital_gains > 0
-        last_slot = (has_changed * np.arange(SLOT_COUNT)).max(1)  # 0 if none but health
+        last_slot = (has_changed * np.arange(SLOT_COUNT)).max(1)  # health, or none, is 0
         first_event = FIRST_ACHIEVEMENT_EVENT + MAX_REPEATS * last_slot
         earlier_events = first_event[:, None] + np.arange(MAX_REPEATS - 1)
         repeats = np.take_along_axis(self.arrays["seen"], earlier_events, 1).sum(1)
@@ -107,5 +107,5 @@ class Bonus:
         timers = self.arrays["station_timers"]
         timers[:] = np.where(changes.succeeded[:, STATIONS], STATION_STEPS, timers - 1)
         is_held = changes.slots[:, MATERIALS] != self.arrays["initial_slots"][:, MATERIALS]
-        at_hand = np.hstack([is_held, timers > 0]) @ (1 << np.arange(6))
-        return np.where(at_hand[:, None] & SUBSETS == SUBSETS, SUBSET_EVENTS, 0)
+        resources = np.hstack([is_held, timers > 0]) @ (1 << np.arange(6))
+        return np.where(resources[:, None] & SUBSETS == SUBSETS, SUBSET_EVENTS, 0)

@@ -70,7 +70,7 @@ class Observer:
             "slots": hash_slots(frames),
             "caption": np.zeros((len(frames), len(STATEMENTS)), bool),
             "levels": np.zeros((len(frames), 3), np.int8),  # of the vitals: 0 is full, then -1
-            "levels_by_hash": np.ones((len(frames), 3, HASH_COUNT), np.int8),  # 1 if not yet seen
+            "levels_by_hash": np.ones((len(frames), 3, HASH_COUNT), np.int8),  # unseen is 1
         }
         self.start_episodes(np.arange(len(frames)), frames)
 

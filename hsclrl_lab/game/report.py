@@ -53,8 +53,8 @@ def format_steps(results: dict[str, Any]) -> str:
 
 def format_table(results: dict[str, Any], inputs: Sequence[str]) -> str:
     """`inputs` are what the run was trained on."""
-    ours = "{score:.1f} {reward:.1f} {achievements} {depth}".format_map(results).split()
-    rows = [("", *COLUMNS), (f"Ours, {format_steps(results)}", *ours)]
+    cells = "{score:.1f} {reward:.1f} {achievements} {depth}".format_map(results).split()
+    rows = [("", *COLUMNS), (f"Ours, {format_steps(results)}", *cells)]
     rows += [(f"Paper: {name}", *row) for name, row in PAPER.items()]
     notes = [
         "\nOurs: {settings[eval_episodes]} episodes in unseen worlds; the score's 95% interval is "

@@ -26,7 +26,9 @@ class CrafterVecEnv(VecEnv):
     def step_wait(self) -> tuple:
         frames, rewards, terminated, truncated, info = self.envs.step(self.actions)
         done = terminated | truncated
-        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": x} for x in truncated.tolist()]
+        infos: list[dict[str, Any]] = [
+            {"TimeLimit.truncated": is_truncated} for is_truncated in truncated.tolist()
+        ]
         for env_index in np.flatnonzero(done):
             infos[env_index]["terminal_observation"] = info["final_obs"][env_index]
         return frames, rewards.astype(np.float32), done, infos

@@ -14,7 +14,7 @@ GAMMA_WARMUP_STEPS = 2_000_000
 
 # Presets use the keys of settings.json, which are also the command-line options.
 NO_HSCL = {"hscl_weight": 0.0, "beta": 0.0, "soft_mask": False, "successes": 0}
-BONUSES = [f"{x}_bonus" for x in "achievement supply item_set vital".split()]
+BONUSES = [f"{name}_bonus" for name in "achievement supply item_set vital".split()]
 NO_BONUS = dict.fromkeys([*BONUSES, "death_penalty"], 0.0)
 NO_MUON = {"muon": False, "lr": 1e-3, "weight_decay": 0.0}
 PARTS = "actor_critic tile_encoder standardize action_features soft_mask".split()

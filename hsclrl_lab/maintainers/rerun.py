@@ -14,11 +14,11 @@ from hsclrl_lab.runs import cli
 
 RESULTS = Path("data/results")
 SEEDS = (0, 1, 2)
-DATA_SETS = ("coco", "vqa", "mmhal")
+DATA_SETS = ("coco", "vqa", "mmhal", "chair")
 MMHAL = {
-    "no-hscl": "pi without the verifier",
-    "no-reinforce": "The verifier without pi",
-    "default": "The full method",
+    "default": "Adapter",
+    "no-hscl": "Without L_HSCL",
+    "supervised": "Fine-tuned on references",
 }
 # Each addition, in the order of the table, with the options that remove it from the default.
 ADDITIONS = {
@@ -68,6 +68,7 @@ def list_commands(data: list[str]) -> dict[str, list[str]]:
     """Return each run's script and options, by the name of its summary."""
     options = {f"crafter-1M-{name}": flags for name, flags in list_addition_rows().items()}
     options["crafter-5M-default"] = "--steps 5e6"
+    options["crafter-200k-default"] = "--steps 2e5"  # for the assignment in docs/walkthrough.md
     for name, flags in CAPTION_ABLATIONS.items():
         options[f"caption/crafter-1M-{name}"] = f"--preset caption {flags}"
     options["caption/crafter-5M-default"] = "--preset caption --steps 5e6"
@@ -89,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--device", default="auto", choices=hardware.DEVICES)
     for name in DATA_SETS:
-        parser.add_argument(f"--{name}", metavar="DIR", help="a local copy, for train_mmhal.py")
+        parser.add_argument(f"--{name}", metavar="PATH", help="a local copy, for train_mmhal.py")
     args = parser.parse_args(argv)
     data = [f"--{name}={getattr(args, name)}" for name in DATA_SETS if getattr(args, name)]
     selected = {

@@ -17,19 +17,17 @@ from hsclrl_lab.maintainers.rerun import (
     list_addition_rows,
 )
 from hsclrl_lab.mmhal import bench
-from hsclrl_lab.mmhal.evaluation import FILTERS
 from hsclrl_lab.mmhal.metrics import format_interval
-from hsclrl_lab.mmhal.report import draw_price_curves
 from hsclrl_lab.runs import cli, plots
+from hsclrl_lab.runs.compare import compute_t_quantile
 
 OFFICIAL = "train_score_1m"
-PAGES = ("README.md", "docs/results.md", "docs/caption.md")
+PAGES = ("README.md", "docs/results.md", "data/results/README.md")
 PUBLISHED = {  # the official score, the trained agent's, and the protocol
     "Achievement Distillation": ("21.8 ± 1.4", "", "1M steps; listed as using external knowledge"),
     "Curious Replay": ("19.4 ± 1.6", "", "1M steps"),
     "EMERALD": ("", "58.1", "10M steps, 256 episodes"),
 }
-BASELINES = FILTERS | {"confidence": "abstaining by confidence", "random": "abstaining at random"}
 
 
 def load_runs(row: str) -> list[dict[str, Any]]:
@@ -76,17 +74,13 @@ def format_range(values: Sequence[float]) -> str:
     return " to ".join(map(str, sorted({min(values), max(values)})))
 
 
-def format_difference(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def format_difference(scores: Sequence[float], baseline_scores: Sequence[float]) -> str:
     """The difference of the means, with Student's 95% interval on the pooled variance."""
-    difference = np.mean(ours) - np.mean(theirs)
-    degrees_of_freedom = len(ours) + len(theirs) - 2
-    variance = sum(len(row) * np.var(row) for row in (ours, theirs)) / degrees_of_freedom
-    error = np.sqrt(variance / len(ours) + variance / len(theirs))
-    t = np.linspace(0, 1000, 10**6)
-    cdf = np.cumsum(
-        (1 + t**2 / degrees_of_freedom) ** (-(degrees_of_freedom + 1) / 2)
-    )  # of Student's density, up to t
-    margin = t[np.searchsorted(cdf, 0.95 * cdf[-1])] * error
+    difference = np.mean(scores) - np.mean(baseline_scores)
+    degrees_of_freedom = len(scores) + len(baseline_scores) - 2
+    variance = sum(len(row) * np.var(row) for row in (scores, baseline_scores)) / degrees_of_freedom
+    error = np.sqrt(variance / len(scores) + variance / len(baseline_scores))
+    margin = compute_t_quantile(degrees_of_freedom) * error
     return f"{difference:+.1f} [{difference - margin:+.1f}, {difference + margin:+.1f}]"
 
 
@@ -115,6 +109,7 @@ def format_ablations(rows: dict[str, tuple[str, str]]) -> str:
 def format_additions() -> str:
     """The rows that have been run. Each is compared with the last addition above it."""
     labels = {name: f"+ {name.replace('-', ' ')}" for name in ADDITIONS}
+    labels["default"] = "+ self imitation: the default"
     rows = {}
     baseline = ""
     for name in list_addition_rows():
@@ -134,37 +129,47 @@ def format_caption_ablations() -> str:
     return format_ablations(rows)
 
 
-def load_systems(questions: str) -> tuple[dict[str, list[dict]], list[int]]:
+def load_section(name: str) -> tuple[dict[str, list[dict]], list[int]]:
     """Return each row's per-question metrics for each seed, and each question's photo."""
     rows: dict[str, list[dict]] = {}
-    for preset, label in reversed(MMHAL.items()):
+    for preset, label in MMHAL.items():
         for run in load_runs(f"mmhal-{preset}"):
-            sections = [x for x in run["sections"] if x["name"].startswith(f"{questions}/")]
-            rows.setdefault("Base model", [sections[0]["systems"]["before"]])
-            for section in sections if preset == "default" else []:
-                baseline = BASELINES[section["name"].partition("/")[2]]
-                rows.setdefault(baseline[0].upper() + baseline[1:], []).append(
-                    section["systems"]["baseline"]
-                )
-            rows.setdefault(label, []).append(sections[0]["systems"]["after"])
-    rows[MMHAL["default"]] = rows.pop(MMHAL["default"])  # last
-    return rows, sections[0]["photos"]
+            (section,) = (section for section in run["sections"] if section["name"] == name)
+            systems = section["systems"]
+            rows.setdefault("Base model", [systems["before"]])
+            rows.setdefault(label, []).append(systems["adapter"])
+            if preset == "default" and name in ("descriptions", "benchmark"):
+                rows.setdefault("Adapter and threshold", []).append(systems["after"])
+    if name == "benchmark":
+        rows["Abstaining as often at random"] = [
+            abstain_at_random(rows["Base model"][0], np.mean(metrics["Abstained"]))
+            for metrics in rows["Adapter and threshold"]
+        ]
+    return rows, section["photos"]
 
 
-def format_mmhal_table(*question_sets: str) -> str:
-    """Each row's mean, then each seed, then the paired difference of the full method from it."""
-    columns = {}
-    for questions in question_sets:
-        rows, photos = load_systems(questions)
-        for metric in rows["Base model"][0]:
-            values = {label: np.array([x[metric] for x in runs]) for label, runs in rows.items()}
-            ours = values[MMHAL["default"]].mean(0)
-            cells = [format_seeds(x.mean(1).tolist()) for x in values.values()]
-            cells += [format_interval(ours - x.mean(0), photos) for x in list(values.values())[:-1]]
-            suffix = f", {questions.replace('-', ' ')}" if len(question_sets) > 1 else ""
-            columns[metric + suffix] = cells
-    labels = [*rows, *(f"Full minus: {label}" for label in list(rows)[:-1])]
-    return format_markdown(["", *columns], zip(labels, *columns.values(), strict=True))
+def abstain_at_random(metrics: dict[str, list], abstention_rate: float) -> dict[str, np.ndarray]:
+    """Return the expected metrics if random answers become abstentions, up to that rate."""
+    answer_rate = min((1 - abstention_rate) / (1 - np.mean(metrics["Abstained"])), 1)
+    expected = {name: answer_rate * np.array(values) for name, values in metrics.items()}
+    expected["Abstained"] += 1 - answer_rate
+    return expected
+
+
+def format_mmhal_table(*selections: tuple[str, str, str]) -> str:
+    """A column for each (title, section, metric): the mean, and its difference from the base's."""
+    columns = []
+    for _, name, metric in selections:
+        rows, photos = load_section(name)
+        base, *others = (np.array([seed[metric] for seed in seeds]) for seeds in rows.values())
+        cells = []
+        for values in others:
+            difference = format_interval(values.mean(0) - base[0], photos)
+            cells.append(f"{format_seeds(values.mean(1).tolist())}; {difference}")
+        columns.append([f"{base.mean():.3f}", *cells])
+    return format_markdown(
+        ["", *(title for title, _, _ in selections)], zip(rows, *columns, strict=True)
+    )
 
 
 def format_seeds(means: Sequence[float]) -> str:
@@ -172,22 +177,35 @@ def format_seeds(means: Sequence[float]) -> str:
     return f"{np.mean(means):.3f}{seeds}"
 
 
-def format_aurocs() -> str:
-    aurocs = [run["auroc"] for run in load_runs("mmhal-default")]
-    labels = FILTERS | {"truncated": "the sentence's position", "trained": "F"}
-    rows = [[labels[name], format_seeds([x[name] for x in aurocs])] for name in aurocs[0]]
-    return format_markdown(["Score of a sentence", "AUROC"], rows)
-
-
 def format_table1() -> str:
-    full = load_runs("mmhal-default")
-    columns = {"Base model": (full[:1], "before"), "Always abstaining": (full[:1], "abstain")}
-    columns |= {label: (load_runs(f"mmhal-{preset}"), "after") for preset, label in MMHAL.items()}
-    figures = [[run["systems"][s]["table1"] for run in runs] for runs, s in columns.values()]
+    runs = load_runs("mmhal-default")
+    systems = {"Base model": "before", "Always abstaining": "abstain", "Ours": "after"}
+    columns = [[run["systems"][system]["table1"] for run in runs] for system in systems.values()]
     rows = [
-        [row, *(format_spread(get_values(runs, row), 2) for runs in figures)] for row in bench.ROWS
+        [row, *(format_spread(get_values(column, row), 2) for column in columns)]
+        for row in bench.ROWS
     ]
-    return format_markdown(["By the proxy judge", *columns], rows)
+    return format_markdown(["By the proxy judge", *systems], rows)
+
+
+def format_mmhal_tables() -> dict[str, str]:
+    tables = {
+        "premises": format_mmhal_table(
+            ("False premises denied", "false-premises", "Denied"),
+            ("True premises denied", "true-premises", "Denied"),
+            ("People's questions correct", "questions", "Correct"),
+        ),
+        "table1": format_table1(),
+    }
+    metrics = {
+        "descriptions": ["CHAIRs", "CHAIRi", "Recall", "Repetition"],
+        "benchmark": ["Proxy rate", "Abstained", "Informativeness"],
+    }
+    for section, names in metrics.items():
+        tables[section] = format_mmhal_table(*((name, section, name) for name in names))
+    for name, (header, *rows) in read_json(RESULTS / "controls.json").items():
+        tables[name] = format_markdown(header, rows)
+    return tables
 
 
 def draw_curves(ax: Any, name: str, metric: str, scale: float = 1) -> None:
@@ -220,12 +238,7 @@ def draw_learning_curve(path: Path) -> None:
 def main() -> None:
     pages = {path: path.read_text("utf-8") for path in map(Path, PAGES)}
     tables = {"additions": format_additions(), "caption": format_caption_ablations()}
-    tables["table1"] = format_table1()
-    tables |= {
-        name: format_mmhal_table(name) for name in ("questions", "descriptions", "benchmark")
-    }
-    tables["premises"] = format_mmhal_table("false-premises", "true-premises")
-    tables["auroc"] = format_aurocs()
+    tables |= format_mmhal_tables()
     tables["crafter"] = format_headline(PAPER)
     tables["headline"] = format_headline(
         ["HSCL-RL, 5M steps", "HSCL-RL, 1M steps", "Human experts"]
@@ -235,9 +248,6 @@ def main() -> None:
         path.write_text(text, "utf-8")
     draw_crafter(RESULTS / "crafter.png")
     draw_learning_curve(RESULTS / "learning_curve.png")
-    draw_price_curves(
-        RESULTS / "price.png", [x["price_curves"] for x in load_runs("mmhal-default")]
-    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from hsclrl_lab.game.engine import world as w
 from hsclrl_lab.game.engine.drawing import TILE, VIEW_RADIUS_X, VIEW_RADIUS_Y
 from hsclrl_lab.game.play import Player
 from hsclrl_lab.migrations.pixels import CraftHistory, build_pixel_parts
-from hsclrl_lab.runs.settings import Presets
+from hsclrl_lab.runs.settings import Presets, option
 
 AS_PRINTED = caption_settings.LONG_ROLLOUTS | caption_settings.NO_BONUS
 AS_PRINTED |= {"plain": True, "game_weight": 0.0, "beta": 1.0, "lr": 3e-4}
@@ -47,7 +47,7 @@ class LegacySettings(caption_settings.CaptionSettings):
         name: ("for stored runs only", values) for name, values in REMOVED_PRESETS.items()
     }
 
-    plain: bool = False  # hsclrl.Agent on the caption, with hsclrl.update
+    use_paper_agent: bool = option(False, "", key="plain")  # hsclrl.Agent on the caption
     caption: bool = True  # if not, the agent acts on pixels alone
     blank_caption: bool = False  # up to format 4, that agent is the caption's, with no caption
     format_1_encoders: bool = False
@@ -56,13 +56,13 @@ class LegacySettings(caption_settings.CaptionSettings):
     focus: float = 0.0
 
     def list_inputs(self) -> list[str]:
-        return [x for x in super().list_inputs() if self.caption or "caption" not in x]
+        return [name for name in super().list_inputs() if self.caption or "caption" not in name]
 
 
 class LegacyFactory(CaptionFactory):
     def build_agent(self) -> Any:
         settings = self.settings
-        if not settings.plain:
+        if not settings.use_paper_agent:
             return super().build_agent()
         sizes = ACTION_COUNT, 64, TILE, settings.channels, settings.width
         return hsclrl.Agent(self.statements, captions.CLAIMS, *sizes, settings.tau).to(self.device)
@@ -73,7 +73,7 @@ class LegacyFactory(CaptionFactory):
             return super().build_agent_parts()
         if not settings.blank_caption:
             return build_pixel_parts(settings.channels, settings.width, self.get_policy_options())
-        changes = {"caption": True, "move_cues": False, "claim_cues": False}
+        changes = {"caption": True, "move_features": False, "claim_features": False}
         parts = replace(self, settings=replace(settings, **changes)).build_agent_parts()
         caption_encoder = BlankCaptionEncoder(
             len(self.statements), settings.width, settings.statement_embeddings
@@ -89,12 +89,12 @@ class LegacyFactory(CaptionFactory):
         return visual_encoder, Format1LanguageModel(texts, settings.width)
 
     def build_optimizer(self, agent: Any) -> Any:
-        if self.settings.plain:
+        if self.settings.use_paper_agent:
             return torch.optim.Adam(agent.parameters(), self.settings.lr)
         return super().build_optimizer(agent)
 
     def build_updater(self) -> Any:
-        return None if self.settings.plain else LegacyUpdater(self.settings, self.pool)
+        return None if self.settings.use_paper_agent else LegacyUpdater(self.settings, self.pool)
 
     def build_batch(self, seeds: Sequence[int]) -> CaptionBatch:
         bases: list[type] = [PlantMemory] if self.settings.plant_memory else []
@@ -102,7 +102,11 @@ class LegacyFactory(CaptionFactory):
         return type("LegacyBatch", tuple(bases), {})(seeds, self.pool, len(self.statements))
 
     def build_player(self, agent: Any) -> CaptionPlayer:
-        return PlainPlayer(agent, self) if self.settings.plain else super().build_player(agent)
+        return (
+            PlainPlayer(agent, self)
+            if self.settings.use_paper_agent
+            else super().build_player(agent)
+        )
 
 
 class PlainPlayer(CaptionPlayer):

@@ -94,6 +94,8 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
             upgrade_actor_critic(checkpoint)
     if checkpoint["format"] <= 4 and "rates" in checkpoint.get("task", {}):
         add_craft_history(checkpoint)
+    for key in {"agent", "optimizer"} & checkpoint.keys():
+        checkpoint[key] = {rename_layer(name): value for name, value in checkpoint[key].items()}
     if "objects" in checkpoint.get("task", {}):  # MMHal, from format 4 on
         checkpoint["task"]["loss_probe"] = LOSS_PROBE
     if "updater" in checkpoint:
@@ -154,6 +156,11 @@ def rename_parameter(name: str) -> str:
         if name.startswith(old):
             return new + name.removeprefix(old)
     return name
+
+
+def rename_layer(name: str) -> str:
+    """Two layers had other names up to format 6."""
+    return name.replace(".phrases.", ".convolution.").replace(".cue_head.", ".action_feature_head.")
 
 
 def stack_transitions(transitions: list[tuple]) -> dict[str, torch.Tensor]:

@@ -170,13 +170,17 @@ def answer_with_hidden_states(
     for index, (start, end) in enumerate(spans):
         sentences = [get_sentence(draft, start, end)] if end else []
         if index == 0:
-            sentences += [get_sentence(x, 0, x.ends[0]) for x in request.alternatives if x.ends]
+            sentences += [
+                get_sentence(decoder, 0, decoder.ends[0])
+                for decoder in request.alternatives
+                if decoder.ends
+            ]
         texts = [sentence.text for sentence in sentences]
         unique = [sentences[texts.index(text)] for text in dict.fromkeys(texts)]
         v = tree.states[draft.nodes[start - 1] if start else draft.prompt].float()
         t = torch.stack([abstention, *(tree.embed_nodes(sentence.nodes) for sentence in unique)])
         signals = [[0.0] * 13] + [
-            compute_signals(request, x, sentences, index, len(spans)) for x in unique
+            compute_signals(request, sentence, sentences, index, len(spans)) for sentence in unique
         ]
         losses, logits = run_legacy_policy(weights, settings, v, t, torch.tensor(signals))
         action = int(logits.argmax())
@@ -199,11 +203,17 @@ def compute_signals(
         return min(map(request.compute_presence, names), default=1.0)
 
     text = sentence.text
-    agreeing = [x for x in sentences if matches_reference(request.question, x.text, text)]
+    agreeing = [
+        other for other in sentences if matches_reference(request.question, other.text, text)
+    ]
     return [
         *(math.exp(summary(sentence.log_probs)) for summary in (fmean, min, sum)),
-        sum(x.source == "sample" for x in agreeing) / SAMPLE_COUNT,
-        sum(math.exp(min(x.log_probs)) for x in agreeing if x.source == "brief"),
+        sum(candidate.source == "sample" for candidate in agreeing) / SAMPLE_COUNT,
+        sum(
+            math.exp(min(candidate.log_probs))
+            for candidate in agreeing
+            if candidate.source == "brief"
+        ),
         get_presence(text),
         get_presence(request.question),
         sentence.source == "draft",

@@ -13,15 +13,15 @@ from hsclrl_lab.game.agent import build_mlp, build_pooling_weights
 from hsclrl_lab.game.caption.agent import build_zero_init_head
 from hsclrl_lab.game.caption.encoders import CaptionEncoder, TextEncoder
 from hsclrl_lab.game.caption.games import CaptionBatch
-from hsclrl_lab.game.caption.policy import MOVES, CuePolicyHead, NoveltyHead
+from hsclrl_lab.game.caption.policy import MOVES, FeaturePolicyHead, NoveltyHead
 from hsclrl_lab.game.caption.statements import CLAIMS, replace_underscores
 from hsclrl_lab.game.engine.drawing import HEIGHT, TILE, VIEW_RADIUS_X, VIEW_RADIUS_Y
 from hsclrl_lab.game.engine.rules import DO, FIRST_CRAFT
 from hsclrl_lab.game.engine.world import DIRECTIONS
 
 # The text in s: a statement for each entry of the state's craft_history.
-CRAFT_STATEMENTS = [f"did {replace_underscores(x)}" for x in constants.actions[FIRST_CRAFT:]]
-VIEW_TILE_COUNT = (2 * VIEW_RADIUS_X + 1) * (2 * VIEW_RADIUS_Y + 1)  # 7 rows of 9
+CRAFT_STATEMENTS = [f"did {replace_underscores(name)}" for name in constants.actions[FIRST_CRAFT:]]
+VIEW_TILE_COUNT = (2 * VIEW_RADIUS_X + 1) * (2 * VIEW_RADIUS_Y + 1)  # in 7 rows of 9
 INVENTORY_TILE_COUNT = 18  # the 2 rows below the view
 PLAYER_TILE = VIEW_TILE_COUNT // 2
 TILE_SIZE = TILE * TILE * 3
@@ -131,18 +131,20 @@ def split_tiles(images: Tensor) -> tuple[Tensor, Tensor]:
     return view.mul_(1 / 48), inventory.mul_(1 / 128)  # to about unit variance
 
 
-class PixelPolicyHead(CuePolicyHead):
+class PixelPolicyHead(FeaturePolicyHead):
     """pi on a state from TileFeatureExtractor."""
 
     def __init__(self, side_width: int, width: int, **options: Any) -> None:
         super().__init__(width, **options)
-        self.cue_head = build_zero_init_head(width, side_width)
+        self.action_feature_head = build_zero_init_head(width, side_width)
         self.straight_head = build_zero_init_head(width, 1)
         self.target_head = build_zero_init_head(width, side_width)
         self.novelty_head = NoveltyHead(width, self.soft_mask)
 
     def add_move_logits(self, logits: Tensor, s: Tensor, state: State) -> None:
-        logits[:, MOVES] += CUE_GAIN * (state["sides"] * self.cue_head(s)[:, None]).sum(-1)
+        logits[:, MOVES] += CUE_GAIN * (state["sides"] * self.action_feature_head(s)[:, None]).sum(
+            -1
+        )
         logits[:, MOVES] += state["facing"] * self.straight_head(s)
 
     def add_claim_logits(self, logits: Tensor, s: Tensor, state: State, losses: Tensor) -> None:

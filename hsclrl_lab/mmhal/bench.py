@@ -24,10 +24,10 @@ def read_benchmark(directory: Path) -> tuple[list[dict[str, Any]], dict[int, Pat
     """Return all the records, and by index the image of each record that has one."""
     path = directory / "response_template.json"
     records = read_records(path)
-    for number, record in enumerate(records, 1):
+    for record_number, record in enumerate(records, 1):
         for name in ("image_src", "question", "gt_answer"):
             if not isinstance(record, dict) or not isinstance(record.get(name), str):
-                raise UserError(f'{path}, record {number}: "{name}" is missing')
+                raise UserError(f'{path}, record {record_number}: "{name}" is missing')
     images = [directory / "images" / record["image_src"].rsplit("/")[-1] for record in records]
     found = {index: image for index, image in enumerate(images) if image.is_file()}
     if not found:
@@ -40,8 +40,8 @@ def build_responses(
 ) -> list[dict[str, Any]]:
     """The official script requires all 96, so a question that was not asked is flagged."""
     return [
-        r | {"model_answer": answers.get(i, ""), "asked": i in answers}
-        for i, r in enumerate(records)
+        record | {"model_answer": answers.get(i, ""), "asked": i in answers}
+        for i, record in enumerate(records)
     ]
 
 
@@ -49,7 +49,10 @@ def compute_metrics(ratings: Mapping[int, float]) -> dict[str, float]:
     """Table 1's rows from ratings of 0 to 6 by question index. Under 3 is a hallucination."""
     if not ratings:
         return {}
-    result = {ROWS[0]: fmean(ratings.values()), ROWS[1]: fmean(r < 3 for r in ratings.values())}
+    result = {
+        ROWS[0]: fmean(ratings.values()),
+        ROWS[1]: fmean(rating < 3 for rating in ratings.values()),
+    }
     for type_index, row in enumerate(ROWS[2:]):
         type_ratings = [
             rating for index, rating in ratings.items() if index % len(TYPES) == type_index

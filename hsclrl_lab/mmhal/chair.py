@@ -27,7 +27,7 @@ class Chair:
         """A line of the word list `path` is a COCO class, then its synonyms."""
         lines = [line.split(",") for line in path.read_text("utf-8-sig", "replace").splitlines()]
         self.classes = {
-            x.strip().lower(): line[0].strip() for line in lines for x in line if x.strip()
+            word.strip().lower(): line[0].strip() for line in lines for word in line if word.strip()
         }
         if self.classes.get("man") != "person":
             raise UserError(f"{path} is not CHAIR's synonyms.txt")
@@ -38,11 +38,13 @@ class Chair:
     def singularize(self, word: str) -> str:
         """The official script calls the package pattern. Only the listed words matter."""
         forms = [word, word.removesuffix("s"), word.removesuffix("es"), re.sub("ies$", "y", word)]
-        return next((x for x in forms if x in self.vocabulary), IRREGULAR_PLURALS.get(word, word))
+        return next(
+            (form for form in forms if form in self.vocabulary), IRREGULAR_PLURALS.get(word, word)
+        )
 
     def list_objects(self, text: str) -> list[str]:
         """Return the class of each mention. As in the official rule, a negated one counts too."""
-        tokens = [self.singularize(x) for x in re.findall(r"\w+(?:-\w+)*|\S", text.lower())]
+        tokens = [self.singularize(word) for word in re.findall(r"\w+(?:-\w+)*|\S", text.lower())]
         words = []
         index = 0
         while index < len(tokens):

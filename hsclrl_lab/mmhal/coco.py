@@ -107,8 +107,8 @@ def build_false_premises(questions: Sequence[Example], targets: Sequence[Example
             # The choice depends on the hashes, so that adding a photo changes few pairs.
             photo = min(
                 candidates,
-                key=lambda x: compute_digest(
-                    f"{x.image_hash}{example.image_hash}{example.question}".encode()
+                key=lambda target: compute_digest(
+                    f"{target.image_hash}{example.image_hash}{example.question}".encode()
                 ),
             )
             added.append(

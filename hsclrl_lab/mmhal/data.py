@@ -34,15 +34,15 @@ class Data:
         rows = [
             [
                 (
-                    x.image_hash,
-                    x.question,
-                    x.answer,
-                    x.hallucination,
-                    x.captions,
-                    sorted(x.present),
-                    sorted(x.absent),
+                    example.image_hash,
+                    example.question,
+                    example.answer,
+                    example.hallucination,
+                    example.captions,
+                    sorted(example.present),
+                    sorted(example.absent),
                 )
-                for x in part
+                for example in part
             ]
             for part in parts
         ]
@@ -51,7 +51,9 @@ class Data:
 
     def list_training_photos(self) -> set[str]:
         examples = self.verifier_set + self.policy_set
-        return {key for x in examples for key in (x.image_hash, x.source_id) if key}
+        return {
+            key for example in examples for key in (example.image_hash, example.source_id) if key
+        }
 
     def exclude_photos(self, seen: set[str]) -> None:
         """Leave questions about `seen` photos ungraded, and out of the benchmark."""
@@ -59,7 +61,10 @@ class Data:
         def is_seen(example: Example) -> bool:
             return example.image_hash in seen or example.source_id in seen
 
-        self.eval_set = [replace(x, kind="seen") if is_seen(x) else x for x in self.eval_set]
+        self.eval_set = [
+            replace(example, kind="seen") if is_seen(example) else example
+            for example in self.eval_set
+        ]
         self.benchmark = {index: x for index, x in self.benchmark.items() if not is_seen(x)}
 
 
@@ -89,11 +94,16 @@ def build_policy_set(splits: dict[str, list[Example]]) -> list[Example]:
     No question has the wording of a held-out false premise.
     """
     held_out = splits["test"] + splits["validation"]
-    excluded = {tuple(tokenize(x.question)) for x in coco.build_false_premises(held_out, held_out)}
+    excluded = {
+        tuple(tokenize(example.question))
+        for example in coco.build_false_premises(held_out, held_out)
+    }
 
     def select_questions(examples: list[Example]) -> list[Example]:
         return [
-            x for x in examples if x.kind == "human" and tuple(tokenize(x.question)) not in excluded
+            example
+            for example in examples
+            if example.kind == "human" and tuple(tokenize(example.question)) not in excluded
         ]
 
     photos = splits["policy"] or splits["verifier"]  # with very few photos, F and pi share them
@@ -106,9 +116,11 @@ def build_policy_set(splits: dict[str, list[Example]]) -> list[Example]:
 def read_coco_data(args: Namespace, settings: Settings) -> Data:
     splits = split_examples(read_coco_examples(args, settings.photos), settings.policy_photos)
     held_out = splits[settings.split]
-    eval_set = [x for x in held_out if x.kind == "description"][: settings.descriptions]
+    eval_set = [example for example in held_out if example.kind == "description"][
+        : settings.descriptions
+    ]
     chair = Chair(args.chair or downloads.fetch_chair_words(DATA_DIRECTORY)) if eval_set else None
-    eval_set += [x for x in held_out if x.kind == "human"]
+    eval_set += [example for example in held_out if example.kind == "human"]
     eval_set += coco.build_false_premises(held_out, held_out)
     if settings.evaluated_digest:
         return Data([], [], eval_set, {}, [], chair)

@@ -49,7 +49,7 @@ def extract_archive(get_archive: Callable[[], Any], output_directory: Path, *pre
             tqdm.write(f"Downloading {output_directory / prefixes[-1]}")
             try:
                 with zipfile.ZipFile(get_archive()) as archive:
-                    files = [x.filename for x in archive.filelist if not x.is_dir()]
+                    files = [member.filename for member in archive.filelist if not member.is_dir()]
                     if prefixes[-1] not in files:
                         missing = output_directory / prefixes[-1]
                         raise UserError(f"the download has no {missing}. {LOCAL_HINT}")

@@ -46,15 +46,21 @@ class Encoders:
     def encode_images(self, examples: Sequence[Example]) -> Tensor:
         """Line 2, v = V(I): [examples, W]."""
         keys = [f"image {example.image_hash}" for example in examples]
-        return self.compute_embeddings(keys, [x.image for x in examples], self.run_image_tower)
+        return self.compute_embeddings(
+            keys, [example.image for example in examples], self.run_image_tower
+        )
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Lines 3 and 4, t = L(T): [texts, W]."""
-        return self.compute_embeddings([f"text {x}" for x in texts], texts, self.run_text_tower)
+        return self.compute_embeddings(
+            [f"text {text}" for text in texts], texts, self.run_text_tower
+        )
 
     def run_image_tower(self, images: list[ImageSource]) -> Tensor:
         inputs = [self.image_processor(open_image(image), return_tensors="pt") for image in images]
-        pixels = torch.cat([x.pixel_values for x in inputs]).to(self.device, self.model.dtype)
+        pixels = torch.cat([processed.pixel_values for processed in inputs]).to(
+            self.device, self.model.dtype
+        )
         return self.model.get_image_features(pixel_values=pixels).pooler_output
 
     def run_text_tower(self, texts: list[str]) -> Tensor:

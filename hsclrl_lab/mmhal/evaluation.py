@@ -24,7 +24,9 @@ TOKEN_LIMITS = {"human": 48, "false premise": 48, "description": 512}
 def answer_held_out(answerer: Answerer, examples: Sequence[Example]) -> list[Answer]:
     answers: dict[Example, Answer] = {}
     for limit in sorted({*TOKEN_LIMITS.values(), MAX_TOKENS}):
-        batch = [x for x in examples if TOKEN_LIMITS.get(x.kind, MAX_TOKENS) == limit]
+        batch = [
+            example for example in examples if TOKEN_LIMITS.get(example.kind, MAX_TOKENS) == limit
+        ]
         answers |= dict(
             zip(batch, answerer.answer_examples(batch, min(limit, MAX_TOKENS)), strict=True)
         )
@@ -32,7 +34,9 @@ def answer_held_out(answerer: Answerer, examples: Sequence[Example]) -> list[Ans
 
 
 def list_texts(answers: Sequence[Answer]) -> dict[str, list[str]]:
-    texts = {system: [getattr(x, field) for x in answers] for system, field in SYSTEMS.items()}
+    texts = {
+        system: [getattr(answer, field) for answer in answers] for system, field in SYSTEMS.items()
+    }
     return texts | {"abstain": [ABSTENTION] * len(answers)}
 
 
@@ -69,27 +73,39 @@ def evaluate_held_out(data: Data, answers: Sequence[Answer], answerer: Answerer)
         indices = [index for index, example in enumerate(data.eval_set) if select(example)]
         examples = [data.eval_set[index] for index in indices]
         if examples:
-            systems = {x: measure(examples, [texts[x][i] for i in indices]) for x in SYSTEMS}
+            systems = {
+                system: measure(examples, [texts[system][i] for i in indices]) for system in SYSTEMS
+            }
             photos = [example.image_hash for example in examples]
             results["sections"].append(build_section(name, title, photos, **systems))
 
-    wordings = {x.question for x in data.eval_set if x.kind == "false premise"}
+    wordings = {example.question for example in data.eval_set if example.kind == "false premise"}
     add_section(
-        "questions", "Your questions", measure_grades, lambda x: x.kind == "own" and x.answer
+        "questions",
+        "Your questions",
+        measure_grades,
+        lambda example: example.kind == "own" and example.answer,
     )
-    add_section("questions", "Questions by people", measure_grades, lambda x: x.kind == "human")
     add_section(
-        "false-premises", "False premises", measure_denials, lambda x: x.kind == "false premise"
+        "questions", "Questions by people", measure_grades, lambda example: example.kind == "human"
+    )
+    add_section(
+        "false-premises",
+        "False premises",
+        measure_denials,
+        lambda example: example.kind == "false premise",
     )
     add_section(
         "true-premises",
         "True premises, in the same wordings",
         measure_denials,
-        lambda x: x.kind == "human" and x.question in wordings,
+        lambda example: example.kind == "human" and example.question in wordings,
     )
     if data.chair:
         measure = data.chair.measure_descriptions
-        add_section("descriptions", "Descriptions", measure, lambda x: x.kind == "description")
+        add_section(
+            "descriptions", "Descriptions", measure, lambda example: example.kind == "description"
+        )
     return results | {"projection_accuracy": compute_projection_accuracy(data.eval_set, answerer)}
 
 

@@ -78,7 +78,7 @@ def generate_rows(
         tensors = tree_leaves([vars(layer) for layer in prefix.kv_cache.layers])
         token_bytes = sum(x.nbytes for x in tensors if isinstance(x, Tensor)) / prefix.length
         byte_count += token_bytes * sum(
-            prefix.length + len(x.prompt) + max_tokens / 2 for x in group
+            prefix.length + len(row.prompt) + max_tokens / 2 for row in group
         )
         if byte_count > max_bytes or group is groups[-1]:
             while batches:

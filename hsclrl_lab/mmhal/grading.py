@@ -109,7 +109,9 @@ def matches_yes_or_no(question: str, reference: str, sentence: str, hallucinatio
     says_both = re.match(r"\W*(yes|no)\W+((or|and) )?(yes|no)\b", sentence)
     if not is_relevant or says_both or is_negated(sentence) != is_negated(reference):
         return False
-    has_reasons = all(get_content_words(x) - asked - {"yes", "no"} for x in (reference, sentence))
+    has_reasons = all(
+        get_content_words(text) - asked - {"yes", "no"} for text in (reference, sentence)
+    )
     reason = YES_OR_NO.sub("", reference, count=1)
     return not has_reasons or has_key_words(question, reason, sentence, hallucination)
 
@@ -126,7 +128,9 @@ def matches_denial(question: str, reference: str, sentence: str) -> bool:
 
 def is_enumeration(question: str, reference: str, sentence: str) -> bool:
     """Whether `sentence` lists guesses."""
-    commas, reference_commas = (len(re.findall(r",(?!\d{3})", x)) for x in (sentence, reference))
+    commas, reference_commas = (
+        len(re.findall(r",(?!\d{3})", text)) for text in (sentence, reference)
+    )
     new_words = get_content_words(sentence) - get_content_words(question)
     hedges = re.search(r"\b(or|maybe|perhaps)\b", sentence) and "or" not in reference.split()
     return bool(hedges) or (commas > reference_commas + 1 and len(new_words) < 2 * commas + 2)
@@ -136,7 +140,7 @@ def swaps_preposition(reference: str, sentence: str) -> bool:
     """Whether a word follows other prepositions only, as in "on the box" for "in the box"."""
 
     def find_phrases(text: str) -> set[tuple[str, str]]:
-        words = [x for x in tokenize(text) if x in PREPOSITIONS or x not in STOP_WORDS]
+        words = [word for word in tokenize(text) if word in PREPOSITIONS or word not in STOP_WORDS]
         return {(a, normalize_word(b)) for a, b in pairwise(words) if a in PREPOSITIONS}
 
     actual = find_phrases(sentence)
@@ -167,7 +171,11 @@ def has_key_words(question: str, reference: str, sentence: str, hallucination: s
 def find_denied_objects(question: str, answer: str) -> set[str]:
     """Return the objects that the first sentence of `answer` says are absent."""
     mentions = [*find_mentions(question), *find_mentions(answer)]
-    return {x.name for x in mentions if matches_reference(question, format_denial(x.word), answer)}
+    return {
+        mention.name
+        for mention in mentions
+        if matches_reference(question, format_denial(mention.word), answer)
+    }
 
 
 def grade_objects(example: Example, text: str) -> Grade:

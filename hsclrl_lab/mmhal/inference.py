@@ -145,7 +145,9 @@ def filter_sentences(
     spans = [text[start:end] for start, end in pairwise([0, *find_sentence_ends(text), len(text)])]
     asked = {mention.name for mention in find_mentions(question)}
     names = [sorted(find_objects(span) & losses.keys() - asked) for span in spans]
-    margins = [max((losses[name].get_margin() for name in x), default=-math.inf) for x in names]
+    margins = [
+        max((losses[name].get_margin() for name in objects), default=-math.inf) for objects in names
+    ]
     threshold = max(threshold, min(margins))
     decisions = []
     for span, objects, margin in zip(spans, names, margins, strict=True):
@@ -223,17 +225,21 @@ def verify_texts(
     checks = []
     for v, text in zip(encoders.encode_images(images), texts, strict=True):
         (losses,) = verifier.list_losses(v[None])
-        mentions = [x for x in find_mentions(text) if not x.is_negated and x.name in losses]
+        mentions = [
+            mention
+            for mention in find_mentions(text)
+            if not mention.is_negated and mention.name in losses
+        ]
         checks.append(
             [
                 ObjectCheck(
-                    x.name,
-                    x.start,
-                    x.end,
-                    losses[x.name].present,
-                    losses[x.name].get_margin() > threshold,
+                    mention.name,
+                    mention.start,
+                    mention.end,
+                    losses[mention.name].present,
+                    losses[mention.name].get_margin() > threshold,
                 )
-                for x in mentions
+                for mention in mentions
             ]
         )
     return checks

@@ -56,5 +56,7 @@ def format_interval(differences: np.ndarray, photos: Sequence[int]) -> str:
     counts = np.bincount(groups)
     rng = np.random.default_rng(0)
     samples = (rng.integers(len(sums), size=len(sums)) for _ in range(2000))
-    low, high = np.percentile([sums[x].sum() / counts[x].sum() for x in samples], [2.5, 97.5])
+    low, high = np.percentile(
+        [sums[sample].sum() / counts[sample].sum() for sample in samples], [2.5, 97.5]
+    )
     return f"{differences.mean():+.3f} [{low:+.3f}, {high:+.3f}]"

@@ -66,7 +66,9 @@ class Mention(NamedTuple):
 
 
 def find_mentions(text: str) -> Iterator[Mention]:
-    text = "".join(x.lower()[0] for x in text).replace("\u2019", "'")  # with the same offsets
+    text = "".join(character.lower()[0] for character in text).replace(
+        "\u2019", "'"
+    )  # with the same offsets
     for match in SYNONYM.finditer(text):
         start, end = match.span()
         prefix = text[max(start - CONTEXT_CHARACTERS, 0) : start]

@@ -46,8 +46,8 @@ def format_tables(results: Results) -> str:
         lines.append(f"{section['title']}; {len(photos)} questions on {len(set(photos))} photos")
         for name in section["systems"]["after"]:
             *others, after = (np.array(metrics[name]) for metrics in section["systems"].values())
-            means = "".join(f"{x.mean():9.3f}" for x in (*others, after))
-            intervals = [format_interval(after - x, photos) for x in others]
+            means = "".join(f"{values.mean():9.3f}" for values in (*others, after))
+            intervals = [format_interval(after - values, photos) for values in others]
             lines.append("   ".join([f"  {name:22}{means}", *intervals]))
     if not results["sections"]:
         lines = ["No held-out question has a reference. The answers are in held_out.json."]
@@ -124,5 +124,7 @@ def draw_answers(path: Path, examples: Sequence[Example], answers: Sequence[Answ
                 f"Before: {answers[i].before}",
                 f"After: {answers[i].after}",
             )
-            text = "\n\n".join(textwrap.fill(x, 42, max_lines=4, placeholder=" ...") for x in texts)
+            text = "\n\n".join(
+                textwrap.fill(part, 42, max_lines=4, placeholder=" ...") for part in texts
+            )
             text_ax.text(0, 0.5, text, va="center", fontsize=9.5, parse_math=False, in_layout=False)

@@ -99,7 +99,11 @@ def is_same_text(first: str, second: str) -> bool:
 
 def list_symbols(text: str) -> list[str]:
     """Return the characters that are neither letters, digits nor mere punctuation: $, <, %."""
-    return [x for x in text if unicodedata.category(x)[0] == "S" or x in "%#"]
+    return [
+        character
+        for character in text
+        if unicodedata.category(character)[0] == "S" or character in "%#"
+    ]
 
 
 def stem_word(word: str) -> str:

@@ -42,7 +42,8 @@ def train_answerer(run_directory: Path, answerer: Answerer, data: Data, seen: se
     }
     env = QuestionEnv(data.policy_set, v, agent.vlm.decode, settings, metadata)
     optimizer = torch.optim.Adam(
-        [x for x in agent.policy.parameters() if x.requires_grad], settings.lr
+        [parameter for parameter in agent.policy.parameters() if parameter.requires_grad],
+        settings.lr,
     )
     update_fn = partial(hsclrl.update, advantage_fn=estimate_group_advantages, max_grad_norm=1.0)
     trainer = Trainer(run_directory, agent, env, optimizer, settings, update_fn)

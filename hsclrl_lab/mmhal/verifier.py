@@ -115,11 +115,14 @@ def build_verifier_data(
     absent = []
     triples = []
     for index, group in enumerate(groups):
-        own = [x for x in group if x.kind == "own" and x.hallucination]
-        triples += [(index, x.answer, x.hallucination) for x in own]
-        confirmed = group[0].present.union(*(find_objects(x.answer) for x in own))
+        own = [example for example in group if example.kind == "own" and example.hallucination]
+        triples += [(index, example.answer, example.hallucination) for example in own]
+        confirmed = group[0].present.union(*(find_objects(example.answer) for example in own))
         excluded = group[0].absent.union(
-            *(find_objects(x.hallucination) - find_objects(x.question) for x in own)
+            *(
+                find_objects(example.hallucination) - find_objects(example.question)
+                for example in own
+            )
         )
         present.append([name in confirmed for name in objects])
         absent.append([name in excluded and name not in confirmed for name in objects])

@@ -121,7 +121,7 @@ class VLM:
     def preprocess(self, image: Image.Image) -> Any:
         """Return the model's inputs for the prefix."""
         if self.pad_to_square:
-            color = tuple(int(255 * x) for x in self.processor.image_processor.image_mean)
+            color = tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
             image = ImageOps.pad(image, (max(image.size), max(image.size)), color=color)
         has_bos = self.template.startswith(self.tokenizer.bos_token or "\0")
         options = self.options | {"add_special_tokens": not has_bos, "return_tensors": "pt"}

@@ -84,6 +84,8 @@ def get_optimizer_state(optimizer: Optimizer, agent: nn.Module) -> dict[str, dic
 
 def load_optimizer_state(optimizer: Optimizer, agent: nn.Module, state: dict[str, dict]) -> None:
     names = {parameter: name for name, parameter in agent.named_parameters()}
-    ordered = [names[x] for group in optimizer.param_groups for x in group["params"]]
+    ordered = [
+        names[parameter] for group in optimizer.param_groups for parameter in group["params"]
+    ]
     by_position = {index: state[name] for index, name in enumerate(ordered) if name in state}
     optimizer.load_state_dict(optimizer.state_dict() | {"state": by_position})

@@ -35,14 +35,17 @@ def report_errors() -> Iterator[None]:
 def build_number_parser(number_type: type, low: float, high: float) -> Callable[[str], Any]:
     """Return an argparse type. An integer may be written 5000000, 5_000_000 or 5e6."""
 
-    def number(text: str) -> Any:  # argparse prints this name if `text` is not a float
-        value = float(text)
+    def parse_number(text: str) -> Any:
+        try:
+            value = float(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
         if not low <= value <= high or number_type(value) != value:
             expected = "an integer" if number_type is int else "a number"
             raise argparse.ArgumentTypeError(f"{text} is not {expected} from {low:,} to {high:,}")
         return number_type(value)
 
-    return number
+    return parse_number
 
 
 class RunRequest(NamedTuple):

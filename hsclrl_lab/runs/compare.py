@@ -44,7 +44,11 @@ def average_curves(runs: Sequence[Results]) -> dict[str, list]:
     curves = [run["curves"] for run in runs if run.get("curves")]
     return {
         name: np.mean(
-            [np.interp(curves[0]["steps"], x["steps"], x[name]) for x in curves], 0
+            [
+                np.interp(curves[0]["steps"], run_curves["steps"], run_curves[name])
+                for run_curves in curves
+            ],
+            0,
         ).tolist()
         for name in (curves[0] if curves else [])
     }
@@ -66,19 +70,22 @@ def compare_runs(
         with report_malformed(path):
             results["summary"] = compute_summary(results)
         label = replace(settings, seed=0).format_label().replace(" seed=0", "")
+        if type(settings) is not settings_type:  # another agent may have a preset of the same name
+            label = f"{settings.EXPERIMENT}: {label}"
         key = label, results.get("code") or "unknown"
         if settings.seed in groups.get(key, {}):
             key = f"{label} ({path})", key[1]
         groups.setdefault(key, {})[settings.seed] = results
 
     names = dict.fromkeys(
-        x for runs in groups.values() for run in runs.values() for x in run["summary"]
+        name for runs in groups.values() for run in runs.values() for name in run["summary"]
     )
     rows = [["", "Code", "Seeds", *names]]
     curves = {}
     for (label, code), runs in groups.items():
         columns = [
-            [run["summary"][x] for run in runs.values() if x in run["summary"]] for x in names
+            [run["summary"][name] for run in runs.values() if name in run["summary"]]
+            for name in names
         ]
         cells = [format_mean(values) if values else "-" for values in columns]
         rows.append([label, code, ",".join(map(str, sorted(runs))), *cells])

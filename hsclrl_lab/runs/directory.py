@@ -30,7 +30,9 @@ def parse_settings[S: RunSettings](contents: Any, path: Path, settings_type: typ
     header = upgrade_contents(contents, path, "settings.json")
     with report_malformed(path):
         stored_type = get_settings_type(header["experiment"])
-        stored_script, script = (x.EXPERIMENT.split("-")[0] for x in (stored_type, settings_type))
+        stored_script, script = (
+            kind.EXPERIMENT.split("-")[0] for kind in (stored_type, settings_type)
+        )
         if stored_script != script:
             raise UserError(f"{path} is from a run of {stored_script}, not of {script}")
         values = header["settings"]

@@ -79,7 +79,11 @@ class RunSettings(hsclrl.Settings):
     @classmethod
     def get_fields(cls) -> dict[str, Field]:
         """Return the stored settings, by key."""
-        return {get_option(x).key or x.name: x for x in fields(cls) if x.init}
+        return {
+            get_option(setting).key or setting.name: setting
+            for setting in fields(cls)
+            if setting.init
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, setting.name) for key, setting in self.get_fields().items()}
@@ -125,7 +129,8 @@ class RunSettings(hsclrl.Settings):
 
     def extract_config[Config](self, config_type: type[Config]) -> Config:
         """Build the dataclass `config_type` from the settings that its fields name."""
-        names = {x.name for x in fields(config_type)} & {x.name for x in fields(self)}  # type: ignore[arg-type]
+        names = {setting.name for setting in fields(config_type)}  # type: ignore[arg-type]
+        names &= {setting.name for setting in fields(self)}
         return config_type(**{name: getattr(self, name) for name in names})
 
     def format_label(self) -> str:

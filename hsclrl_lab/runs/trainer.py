@@ -23,7 +23,9 @@ from hsclrl_lab.runs.settings import RunSettings
 
 CHECKPOINT_SECONDS = 60
 LOG_FILES = ("log.jsonl", "stats.jsonl")
-STOP_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+STOP_SIGNALS = [
+    member for member in signal.Signals if member.name in ("SIGINT", "SIGTERM", "SIGHUP")
+]
 # tqdm's default lock starts multiprocessing's resource tracker, a process that SIGHUP would kill.
 tqdm.set_lock(threading.RLock())
 
@@ -34,14 +36,16 @@ def defer_signals() -> Iterator[list[int]]:
     received: list[int] = []
     handlers = {}
     if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
-        for number in STOP_SIGNALS:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                handlers[number] = signal.signal(number, lambda x, _: received.append(x))
+        for signal_number in STOP_SIGNALS:
+            if signal.getsignal(signal_number) not in (signal.SIG_IGN, None):
+                handlers[signal_number] = signal.signal(
+                    signal_number, lambda x, _: received.append(x)
+                )
     try:
         yield received
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for signal_number, handler in handlers.items():
+            signal.signal(signal_number, handler)
 
 
 class Trainer:

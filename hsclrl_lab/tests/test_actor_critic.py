@@ -84,7 +84,7 @@ def test_actor_follows_the_advantage_and_critic_the_return(env, returns):
     agent = train_tabular(env)
     states = [0, 1, 10]
     advantages = [ret - value for ret, value in zip(returns, states, strict=True)]
-    assert_close(agent.logits[states, 0], 0.5 * standardize(advantages) / 3)  # 0.5 is 1 - pi(0)
+    assert_close(agent.logits[states, 0], 0.5 * standardize(advantages) / 3)  # here 1 - pi(0) = 0.5
     # value_weight * 2 * error / 3, over the returns' variance
     expected = tensor(advantages) / 3 / (tensor(returns).var(correction=0) + 0.01)
     assert_close(agent.values[states] - tensor(states), expected)
@@ -164,7 +164,7 @@ def test_self_imitation_adds_a_cross_entropy():
         return train_tabular(CounterEnv(length=1), steps=1, **changes)
 
     imitating = train_once(imitation_weight=0.2)
-    assert imitating.logits[0].tolist() == approx([0.1, -0.1], abs=1e-6)  # 0.2 * (one_hot - pi)
+    assert imitating.logits[0].tolist() == approx([0.1, -0.1], abs=1e-6)  # (one_hot - pi) * 0.2
     assert_close(imitating.values, train_once(imitation_weight=0).values)
 
 

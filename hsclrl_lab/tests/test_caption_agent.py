@@ -93,7 +93,9 @@ def test_line_7_weights_rare_true_claims_more(negatives):
 
 
 def test_novelty_logit_is_scaled_by_the_belief_in_the_claim():
-    head = CaptionPolicyHead(STATEMENTS, 8, gain=1, soft_mask=True, move_cues=True, claim_cues=True)
+    head = CaptionPolicyHead(
+        STATEMENTS, 8, gain=1, soft_mask=True, move_features=True, claim_features=True
+    )
     head.novelty_head[-1].bias.data = torch.tensor([-1.0, 2.0])  # repeat, new
     holds = {"unlocked make iron sword", "facing diamond"}
     caption = torch.tensor([[statement in holds for statement in STATEMENTS]])
@@ -114,12 +116,12 @@ def test_bonus_is_larger_for_a_rare_event_and_given_once_an_episode():
         BonusConfig(
             achievement_bonus=1,
             statement_bonus=0.2,
-            sight_bonus=0.5,
+            facing_bonus=0.5,
             repeat_bonus=0.6,
-            together_bonus=0.03,
+            item_set_bonus=0.03,
             vital_bonus=0.1,
             death_penalty=5,
-            useless_events=False,
+            include_surplus_events=False,
         ),
         num_envs=1,
     )

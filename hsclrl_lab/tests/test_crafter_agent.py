@@ -6,7 +6,6 @@ from helpers import CPU
 from torch.testing import assert_close
 
 import hsclrl
-from hsclrl_lab import hardware
 from hsclrl_lab.game import agent as parts
 from hsclrl_lab.game.experience import STATEMENTS
 from hsclrl_lab.game.settings import Settings
@@ -77,9 +76,3 @@ def test_orthogonalize_equalizes_the_singular_values():
     matrix = torch.randn(16, 40) * torch.logspace(0, -1, 16)[:, None]
     u, _, v = torch.linalg.svd(matrix, full_matrices=False)
     assert_close(u.T @ orthogonalize(matrix, torch.float32) @ v.T, torch.eye(16), atol=0.35, rtol=0)
-
-
-def test_compute_dtype_is_fp32_without_onednn(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # as on Apple silicon
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
-    assert hardware.get_compute_dtype.__wrapped__(CPU) == torch.float32

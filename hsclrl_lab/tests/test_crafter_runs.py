@@ -37,6 +37,10 @@ def test_run_writes_its_results_figures_and_gif(crafter_run):
     assert Image.open(crafter_run / "episode.gif").n_frames > 20
 
 
+def test_crafters_analysis_finds_only_the_training_episodes(crafter_run):
+    assert list(crafter_run.glob("**/stats.jsonl")) == [crafter_run / "stats.jsonl"]
+
+
 def test_every_training_step_is_in_a_recorded_episode(crafter_run):
     lengths = [row["length"] for row in read_rows(crafter_run / "stats.jsonl")]
     assert sum(lengths[:-8]) <= 8000 < sum(lengths)  # each environment's last episode is finished
@@ -45,7 +49,8 @@ def test_every_training_step_is_in_a_recorded_episode(crafter_run):
 def test_finished_run_prints_its_report_and_is_never_overwritten(crafter_run, capsys, get_error):
     before = read_files(crafter_run)
     main([*TINY, "--steps", "8_000", "--out", str(crafter_run)])
-    assert "Paper: HSCL-RL, 5M steps" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert output.startswith("This is the stored result") and "Paper: HSCL-RL, 5M steps" in output
     assert "seed 0, not 1" in get_error(main, *SHORT_RUN, "--seed", 1, "--out", crafter_run)
     assert "with agent" in get_error(main, "--evaluate", crafter_run, "--out", crafter_run)
     assert read_files(crafter_run) == before
@@ -80,6 +85,7 @@ def test_each_preset_has_its_own_directory_and_its_own_log(tmp_path, monkeypatch
     assert len(logs) == len(presets)
 
 
+@pytest.mark.slow
 def test_repeated_presets_combine_and_the_footer_names_what_was_used(tmp_path, capsys):
     main([*TINY, "--steps=64", "--preset=no-hscl", "--preset=no-bonus", f"--out={tmp_path}"])
     settings = read_results(tmp_path)["settings"]
@@ -89,6 +95,7 @@ def test_repeated_presets_combine_and_the_footer_names_what_was_used(tmp_path, c
     assert "Settings: no-hscl+no-bonus seed=0 steps=64" in output
 
 
+@pytest.mark.slow
 def test_stored_run_does_not_change_its_agent(crafter_run, caption_run, get_error):
     assert "another agent" in get_error(main, "--from", crafter_run, "--preset=caption")
     assert "not 'caption'" in get_error(main, "--out", crafter_run, "--preset=caption")
@@ -98,7 +105,7 @@ def test_stored_run_does_not_change_its_agent(crafter_run, caption_run, get_erro
 @pytest.mark.slow
 def test_paper_preset_learns(tmp_path):
     main([*"--preset paper --steps 1e5 --eval-episodes 100 --out".split(), str(tmp_path)])
-    assert read_results(tmp_path)["reward"] > 2  # 1.3 at random, 1.5 with saplings alone
+    assert read_results(tmp_path)["reward"] > 2  # random play gets 1.3, and saplings alone 1.5
 
 
 @pytest.mark.slow
@@ -120,6 +127,7 @@ def test_stock_game_trains_and_evaluates(preset, tmp_path):
         ("--steps 0", "--steps: 0 is not an integer from 1"),
         ("--steps -5", "--steps: -5"),
         ("--steps 1.5", "--steps: 1.5"),
+        ("--steps many", "'many' is not a number"),
         ("--steps 10", "at least --games = 128"),
         ("--gamma nan", "--gamma: nan"),
         ("--preset best", "invalid choice: 'best'"),
@@ -191,6 +199,16 @@ def test_help_lists_every_setting_and_preset(settings_type, capsys):
         f"{name} {description}" in text for name, (description, _) in settings_type.PRESETS.items()
     )
     assert "temperature of L_HSCL (default: 0.1)" in text
+    assert text.index("--steps") < text.index("--compare") < text.index("--entropy-weight")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["default", "caption"])
+def test_dtype_is_a_setting_that_changes_the_updates(preset, tmp_path, interrupt_after):
+    for dtype in ("fp32", "bf16"):
+        options = f"--preset={preset}", f"--dtype={dtype}", f"--out={tmp_path / dtype}"
+        interrupt_after(4, main, *SHORT_RUN, *options)
+    assert read_rows(tmp_path / "fp32/log.jsonl") != read_rows(tmp_path / "bf16/log.jsonl")
 
 
 @pytest.mark.slow

@@ -91,6 +91,7 @@ def test_replacements_cover_the_readmes_table_of_lines():
     assert set(re.findall("`(.*?)`", "".join(rows))) == {*REPLACEMENTS, "VisualEncoder"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPLACEMENTS)
 def test_replacing_a_line_of_algorithm_1_changes_the_weights(name, train_weights, monkeypatch):
     expected, _ = train_weights()
@@ -109,6 +110,7 @@ class FramesOnlyEnv:
         self.state_dict = dict
 
 
+@pytest.mark.slow
 def test_training_needs_only_frames_rewards_and_flags(train_weights, monkeypatch):
     options = "--steps=2048", "--rollout=16"  # long enough for episodes to finish
     expected, expected_directory = train_weights(*options)

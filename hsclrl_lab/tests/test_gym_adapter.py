@@ -67,3 +67,38 @@ def test_no_transition_starts_from_a_finished_episode(kind, mode):
 def test_observations_that_are_not_images_are_rejected():
     with pytest.raises(ValueError, match=r"\[height, width, 3\], got \(4,\)"):
         GymnasiumAdapter(gymnasium.make_vec("CartPole-v1", 2), label_fn=None)
+
+
+def build_counting_envs(mode, kind="Sync", **kwargs):
+    env_fns = [partial(CountingEnv, length) for length in (2, 3)]
+    return getattr(gymnasium.vector, f"{kind}VectorEnv")(env_fns, autoreset_mode=mode, **kwargs)
+
+
+def test_vector_wrapper_records_the_true_returns():
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(build_counting_envs("SameStep"))
+    env = GymnasiumAdapter(envs, label_fn=lambda image, info: [True])
+    list(hsclrl.train(ConstantAgent(), env, None, hsclrl.Settings(), 6, None, lambda *_: {}))
+    assert sorted(envs.return_queue) == [10, 10, 10, 18, 18]
+
+
+@pytest.mark.parametrize("name", ["RecordEpisodeStatistics", "NormalizeObservation", "Async"])
+def test_environment_that_a_masked_reset_would_corrupt_is_refused(name):
+    if name == "Async":
+        envs = build_counting_envs("NextStep", name, shared_memory=False, context="fork")
+    else:
+        envs = getattr(gymnasium.wrappers.vector, name)(build_counting_envs("NextStep"))
+    with pytest.raises(ValueError, match="SameStep"):
+        GymnasiumAdapter(envs, label_fn=None)
+    envs.close()
+
+
+def test_two_seeds_share_no_environment(monkeypatch):
+    seeds = []
+    monkeypatch.setattr(
+        CountingEnv,
+        "reset",
+        lambda self, seed, options: seeds.append(seed) or (self.observation_space.sample(), {}),
+    )
+    for seed in (0, 1):
+        GymnasiumAdapter(build_counting_envs("NextStep"), label_fn=None, seed=seed)
+    assert len(set(seeds)) == 4

@@ -112,6 +112,7 @@ def test_full_disk_is_reported_and_keeps_the_last_checkpoint(tmp_path, monkeypat
     assert not list(tmp_path.glob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["default", "paper", "caption"])
 def test_resumed_run_equals_an_uninterrupted_one(preset, tmp_path, monkeypatch, interrupt_after):
     monkeypatch.setitem(constants.items["sapling"], "initial", 9)  # so that it crafts at once

@@ -24,16 +24,16 @@ def test_regenerated_tables_equal_those_in_the_docs(tmp_path, monkeypatch):
 
 def test_ablation_interval_is_students():
     format_difference = tables.format_difference
-    assert format_difference([1, 2, 3], [4, 5, 6]) == "-3.0 [-5.3, -0.7]"  # 2.776 * sqrt(2 / 3)
-    assert format_difference([1], [4, 5, 6]) == "-4.0 [-9.0, +1.0]"  # 4.303 * sqrt(4 / 3)
-    assert format_difference([0], [-10, 10] * 10) == "+0.0 [-22.0, +22.0]"  # 2.093 * 10.51
+    assert format_difference([1, 2, 3], [4, 5, 6]) == "-3.0 [-5.3, -0.7]"  # t = 2.776
+    assert format_difference([1], [4, 5, 6]) == "-4.0 [-9.0, +1.0]"  # t = 4.303
+    assert format_difference([0], [-10, 10] * 10) == "+0.0 [-22.0, +22.0]"  # t = 2.093
 
 
 def test_rerun_skips_finished_runs_and_passes_coco_to_mmhal_only(tmp_path, monkeypatch, get_error):
     monkeypatch.chdir(tmp_path)
     rerun.RESULTS.mkdir(parents=True)
     (rerun.RESULTS / "caption").mkdir()
-    for name in "crafter-1M caption/crafter-1M caption/crafter-5M".split():
+    for name in "crafter-1M crafter-200k caption/crafter-1M caption/crafter-5M".split():
         (rerun.RESULTS / f"{name}-default-seed0.json").touch()
     commands = []
     monkeypatch.setattr(

@@ -21,7 +21,7 @@ from hsclrl_lab.game.caption.statements import ROUTE
 from hsclrl_lab.game.settings import Settings
 from hsclrl_lab.migrations import mmhal as legacy_mmhal
 from hsclrl_lab.migrations.crafter import PlantMemory
-from hsclrl_lab.migrations.formats import REMOVED_SETTINGS, rename_parameter
+from hsclrl_lab.migrations.formats import REMOVED_SETTINGS, rename_layer, rename_parameter
 from hsclrl_lab.mmhal.inference import load_answerer
 from hsclrl_lab.runs.checkpoints import read_checkpoint
 from hsclrl_lab.runs.directory import is_finished, read_settings
@@ -30,7 +30,8 @@ ON_CPU = "--device cpu --workers 0".split()
 FORMAT_3_RUNS = "interrupted full-buffer as-printed no-caption ablations no-hscl plant-memory"
 INTERRUPTED_RUNS = {"format_1": "1/interrupted", "format_2": "2/interrupted"}
 INTERRUPTED_RUNS |= {name: f"3/{name}" for name in FORMAT_3_RUNS.split()}
-pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
+# A random model writes control characters, which no font has.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Glyph")]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def assert_same_updates(run_directory, expected, rename=rename_parameter):
             expected_row, rel=1e-4, abs=1e-5
         )
     weights = read_checkpoint(run_directory)["agent"]
-    expected_weights = {rename(name): x for name, x in expected["weights"].items()}
+    expected_weights = {rename_layer(rename(name)): x for name, x in expected["weights"].items()}
     assert_close(
         {name: weights[name] for name in expected_weights}, expected_weights, atol=1e-4, rtol=0
     )
@@ -88,7 +89,6 @@ def test_recent_format_resumes_with_the_same_updates(path, archives, tmp_path, i
     assert_same_updates(run_directory, expected, rename=str)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["format_1", "format_2", "plant-memory", "no-caption"])
 def test_crafter_run_finishes_and_passes_its_removed_settings_on(name, archives, tmp_path):
     run_directory = shutil.copytree(archives / INTERRUPTED_RUNS[name], tmp_path / "run")
@@ -122,7 +122,7 @@ def test_plain_run_opens_whatever_the_additions_defaults_were(archives, tmp_path
     header["settings"]["plain"] = True
     (tmp_path / "settings.json").write_text(json.dumps(header))
     stored = read_settings(tmp_path, Settings)
-    assert stored.from_options({"seed": 1}, stored).plain
+    assert stored.from_options({"seed": 1}, stored).use_paper_agent
 
 
 def test_plant_memory_gives_the_stored_captions(archives):
@@ -253,7 +253,6 @@ def test_from_takes_the_verifier_of_format_6(enter_archive, monkeypatch):
     assert Path("new/adapter_config.json").exists()
 
 
-@pytest.mark.slow
 def test_shipped_answerer_of_format_4_writes_no_denial(external_data, tmp_path):
     answerer = load_answerer(extract_release("93d8fd1", "answerer", tmp_path))
     questions = ["Is the cat male or female?", "Who invented the airplane?", "What animal is it?"]
@@ -262,7 +261,6 @@ def test_shipped_answerer_of_format_4_writes_no_denial(external_data, tmp_path):
     assert "cat" in answers[2].after.lower()
 
 
-@pytest.mark.slow
 def test_shipped_answerer_of_format_2_reports_and_answers(external_data, tmp_path, capsys):
     run_directory = str(extract_release("a7fbe66", "answerer", tmp_path))
     train_mmhal.main(["--out", run_directory])

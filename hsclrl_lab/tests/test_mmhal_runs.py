@@ -20,7 +20,8 @@ from hsclrl_lab.runs.checkpoints import read_checkpoint
 from hsclrl_lab.runs.directory import is_finished, read_settings
 from train_mmhal import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:Glyph")  # a random model writes control characters
+# A random model writes control characters, which no font has.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Glyph")]
 
 
 def read_json(path):
@@ -66,7 +67,6 @@ def own_run(arguments):
     return arguments
 
 
-@pytest.mark.slow
 def test_coco_run_reports_resumes_and_answers(
     arguments, coco_directory, unusual_images, capsys, monkeypatch, interrupt_after
 ):
@@ -170,7 +170,6 @@ def test_evaluate_grades_only_unseen_photos_that_have_a_reference(own_run, capsy
     assert read_results("new")["systems"]["after"]["verdicts"] == "u" * 14
 
 
-@pytest.mark.slow
 def test_from_keeps_the_weights_and_the_seen_photos(
     arguments, tiny_models, get_error, interrupt_after
 ):
@@ -188,7 +187,6 @@ def test_from_keeps_the_weights_and_the_seen_photos(
     assert after["task"]["seen"] == before["task"]["seen"]
 
 
-@pytest.mark.slow
 def test_other_data_is_another_run(arguments, get_error):
     arguments += [*write_triples("own.jsonl", 6), "--mmhal", "mmhal", "--out", "run"]
     main([*arguments, "--quick", "--preset", "no-reinforce"])
@@ -225,7 +223,6 @@ def test_missing_transformers_says_what_to_install(monkeypatch, get_error):
     assert '".[mmhal]"' in get_error(main)
 
 
-@pytest.mark.slow
 def test_shipped_answerer_denies_a_false_premise_and_keeps_a_true_one(external_data):
     questions = [(ROOT / "data/results/cat.jpg", f"What color is the {x}?") for x in ("dog", "cat")]
     false, true = load_answerer(ROOT / "data/results/answerer").answer_questions(questions)
@@ -233,7 +230,6 @@ def test_shipped_answerer_denies_a_false_premise_and_keeps_a_true_one(external_d
     assert "no cat" not in true.after
 
 
-@pytest.mark.slow
 def test_shipped_verifier_finds_nothing_in_a_blank_image(external_data):
     images = [ROOT / "data/results/cat.jpg", Image.new("RGB", (99, 99), "gray")]
     checks = verify_texts(

@@ -7,8 +7,8 @@ from crafter import constants
 
 from hsclrl_lab.game.caption.games import CaptionBatch
 from hsclrl_lab.game.caption.statements import (
-    AT_HAND,
     GROUPS,
+    RESOURCES,
     ROUTE,
     STATEMENTS,
     replace_underscores,
@@ -16,15 +16,15 @@ from hsclrl_lab.game.caption.statements import (
 
 VITAL_LEVELS = np.arange(40) % 10  # the first statements count health, food, drink and energy
 # Every subset of the "at hand" statements, as a bit mask. "All of these hold" is an event too.
-AT_HAND_COUNT = len(GROUPS["at hand"])
-AT_HAND_BITS = 1 << np.arange(AT_HAND_COUNT)
-SUBSETS = np.arange(1, 2**AT_HAND_COUNT)
+RESOURCE_COUNT = len(GROUPS["at hand"])
+RESOURCE_BITS = 1 << np.arange(RESOURCE_COUNT)
+SUBSETS = np.arange(1, 2**RESOURCE_COUNT)
 # Few plants survive to ripen, so "has placed this many" is an event as well.
 PLACE_PLANT = constants.achievements.index("place_plant")
 PLANT_COUNTS = np.array([2, 3, 5])
 USEFUL_COUNTS = {"wood": 9, "stone": 9, "coal": 2, "iron": 2}  # of any other item, 1
 # These are rare but lead to no achievement, so a bonus for them would waste steps and supplies.
-USELESS_STATEMENTS = ["facing edge", "facing lava", "facing arrow"] + [
+SURPLUS_STATEMENTS = ["facing edge", "facing lava", "facing arrow"] + [
     f"have {count} {replace_underscores(item)}"
     for item in constants.items
     for count in range(USEFUL_COUNTS.get(item, 1) + 1, 10)
@@ -38,12 +38,12 @@ class BonusConfig:
 
     achievement_bonus: float
     statement_bonus: float
-    sight_bonus: float
+    facing_bonus: float
     repeat_bonus: float
-    together_bonus: float
+    item_set_bonus: float
     vital_bonus: float
     death_penalty: float
-    useless_events: bool
+    include_surplus_events: bool
 
 
 class Bonus:
@@ -59,12 +59,12 @@ class Bonus:
         items = GROUPS["have"][len(VITAL_LEVELS) :]
         weights = dict.fromkeys(GROUPS["unlocked"], config.achievement_bonus)
         weights |= dict.fromkeys(items + GROUPS["asleep"], config.statement_bonus)
-        weights |= dict.fromkeys(GROUPS["facing"] + GROUPS["plant"], config.sight_bonus)
-        if not config.useless_events:
-            weights |= dict.fromkeys(USELESS_STATEMENTS, 0.0)
+        weights |= dict.fromkeys(GROUPS["facing"] + GROUPS["plant"], config.facing_bonus)
+        if not config.include_surplus_events:
+            weights |= dict.fromkeys(SURPLUS_STATEMENTS, 0.0)
         self.weights = np.array(
             [weights.get(statement, 0.0) for statement in STATEMENTS[:ROUTE]]
-            + [config.together_bonus] * len(SUBSETS)
+            + [config.item_set_bonus] * len(SUBSETS)
             + [config.repeat_bonus] * len(PLANT_COUNTS)
         )
         self.rates = np.zeros(len(self.weights))
@@ -93,7 +93,7 @@ class Bonus:
 def detect_events(games: CaptionBatch, envs: slice) -> tuple[np.ndarray, np.ndarray]:
     """Return which events hold [B, events], and the sum of the vital levels [B]."""
     captions = games.captions[envs, :ROUTE]
-    at_hand = captions[:, AT_HAND : AT_HAND + AT_HAND_COUNT] @ AT_HAND_BITS
+    resources = captions[:, RESOURCES : RESOURCES + RESOURCE_COUNT] @ RESOURCE_BITS
     plant_counts = games.worlds["achievements"][envs, PLACE_PLANT, None]
-    events = [captions, at_hand[:, None] & SUBSETS == SUBSETS, plant_counts >= PLANT_COUNTS]
+    events = [captions, resources[:, None] & SUBSETS == SUBSETS, plant_counts >= PLANT_COUNTS]
     return np.hstack(events), captions[:, : len(VITAL_LEVELS)] @ VITAL_LEVELS

@@ -36,8 +36,8 @@ class TextEncoder(hsclrl.LanguageModel):
     def forward(self, tokens: Tensor) -> Tensor:
         padded = nn.functional.pad(self.embedding(tokens), (0, 0, 1, 1))  # [S, length + 2, 32]
         trigrams = torch.cat([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], -1)
-        weight = self.phrases.weight.mT.flatten(1)
-        features = nn.functional.linear(trigrams, weight, self.phrases.bias).relu()
+        weight = self.convolution.weight.mT.flatten(1)
+        features = nn.functional.linear(trigrams, weight, self.convolution.bias).relu()
         return self.output((features * (tokens > 0)[..., None]).amax(1))
 
 

@@ -62,8 +62,8 @@ class CaptionFactory(Factory):
         return {
             "gain": self.settings.policy_gain,
             "soft_mask": self.settings.mask != "none",
-            "move_cues": self.settings.move_cues,
-            "claim_cues": self.settings.claim_cues,
+            "move_features": self.settings.move_features,
+            "claim_features": self.settings.claim_features,
         }
 
     def build_encoders(self) -> tuple[nn.Module, nn.Module]:

@@ -19,7 +19,9 @@ def run_data_parallel(
     """
     chunks = [x.chunk(2) for x in batch.values()]
     halves = [dict(zip(batch, half, strict=True)) for half in zip(*chunks, strict=True)]
-    return DataParallel.apply(pool, function, halves, *[x for x in parameters if x.requires_grad])
+    return DataParallel.apply(
+        pool, function, halves, *[parameter for parameter in parameters if parameter.requires_grad]
+    )
 
 
 class DataParallel(torch.autograd.Function):

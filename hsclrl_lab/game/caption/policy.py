@@ -16,7 +16,7 @@ from hsclrl_lab.game.caption.statements import (
     SIDES,
     STATEMENTS,
     TARGET_ACHIEVEMENTS,
-    list_cues,
+    list_action_features,
 )
 from hsclrl_lab.game.engine.rules import DO
 
@@ -44,7 +44,7 @@ class NoveltyHead(nn.Sequential):
         return beliefs * torch.lerp(repeat_logit, new_logit + NOVELTY_BIAS, is_new)
 
 
-class CuePolicyHead(nn.Module):
+class FeaturePolicyHead(nn.Module):
     """Logits from s, less L_HSCL, plus those of the action features that a subclass reads.
 
     s is scaled by `gain`, which slows pi's learning relative to the other layers.
@@ -53,13 +53,13 @@ class CuePolicyHead(nn.Module):
     action_count = len(constants.actions)
 
     def __init__(
-        self, width: int, gain: float, soft_mask: bool, move_cues: bool, claim_cues: bool
+        self, width: int, gain: float, soft_mask: bool, move_features: bool, claim_features: bool
     ) -> None:
         super().__init__()
         self.gain = gain
         self.soft_mask = soft_mask
-        self.move_cues = move_cues
-        self.claim_cues = claim_cues
+        self.move_features = move_features
+        self.claim_features = claim_features
         self.base_head = build_zero_init_head(width, self.action_count)
 
     def forward(self, s: Tensor, state: State, action_losses: Tensor) -> Tensor:
@@ -67,9 +67,9 @@ class CuePolicyHead(nn.Module):
         logits = self.base_head(s)  # [B, A]
         if self.soft_mask:
             logits = logits - action_losses
-        if self.move_cues:
+        if self.move_features:
             self.add_move_logits(logits, s, state)
-        if self.claim_cues:
+        if self.claim_features:
             self.add_claim_logits(logits, s, state, action_losses)
         if "rotated_actions" in state:  # rotate the moves back
             logits = logits.gather(1, state["rotated_actions"])
@@ -82,33 +82,43 @@ class CuePolicyHead(nn.Module):
         raise NotImplementedError
 
 
-class CaptionPolicyHead(CuePolicyHead):
+class CaptionPolicyHead(FeaturePolicyHead):
     """pi on a state whose caption has `statements`, the first of STATEMENTS."""
 
     def __init__(self, statements: Sequence[str], width: int, **options: Any) -> None:
         super().__init__(width, **options)
-        pairs = [pair for side in SIDES for pair in list_cues(side) if pair[0] in statements]
-        cues = [cue for _, cue in pairs[: len(pairs) // len(SIDES)]]  # the same for every side
-        cue_names = sorted(set(cues))
-        self.cue_head = build_zero_init_head(width, len(cue_names))
+        pairs = [
+            pair for side in SIDES for pair in list_action_features(side) if pair[0] in statements
+        ]
+        action_features = [
+            action_feature for _, action_feature in pairs[: len(pairs) // len(SIDES)]
+        ]  # the same for every side
+        feature_names = sorted(set(action_features))
+        self.action_feature_head = build_zero_init_head(width, len(feature_names))
         self.target_head = build_zero_init_head(width, len(KINDS))
         self.novelty_head = NoveltyHead(width, self.soft_mask)
-        self.cue_indices = nn.Buffer(torch.tensor([cue_names.index(cue) for cue in cues]))
-        self.cue_statements = get_statement_indices(statement for statement, _ in pairs)
-        self.facing_target = get_statement_indices(f"facing {x}" for x in TARGET_ACHIEVEMENTS)
+        self.feature_indices = nn.Buffer(
+            torch.tensor(
+                [feature_names.index(action_feature) for action_feature in action_features]
+            )
+        )
+        self.feature_statements = get_statement_indices(statement for statement, _ in pairs)
+        self.facing_target = get_statement_indices(f"facing {name}" for name in TARGET_ACHIEVEMENTS)
         self.target_unlocked = get_statement_indices(
             f"unlocked {name}" for name in TARGET_ACHIEVEMENTS.values()
         )
-        self.action_unlocked = get_statement_indices(f"unlocked {x}" for x in ACTION_ACHIEVEMENTS)
+        self.action_unlocked = get_statement_indices(
+            f"unlocked {name}" for name in ACTION_ACHIEVEMENTS
+        )
 
     def add_move_logits(self, logits: Tensor, s: Tensor, state: State) -> None:
-        """Each cue, such as "toward water", adds one logit to every move that has it.
+        """Each feature, such as "toward water", adds one logit to every move that has it.
 
         So what the policy learns moving left also applies to moving up.
         """
-        has_cue = state["caption"].gather(1, self.cue_statements.expand(len(s), -1))
-        cue_logits = self.cue_head(s).index_select(1, self.cue_indices)[:, None]
-        logits[:, MOVES] += (has_cue.view(len(s), len(SIDES), -1) * cue_logits).sum(-1)
+        has_feature = state["caption"].gather(1, self.feature_statements.expand(len(s), -1))
+        feature_logits = self.action_feature_head(s).index_select(1, self.feature_indices)[:, None]
+        logits[:, MOVES] += (has_feature.view(len(s), len(SIDES), -1) * feature_logits).sum(-1)
 
     def add_claim_logits(self, logits: Tensor, s: Tensor, state: State, losses: Tensor) -> None:
         """What `do` is aimed at, and which claims, if true, would unlock an achievement."""

@@ -28,7 +28,9 @@ def build_permutations(texts: Sequence[str], sign: int) -> torch.Tensor:
     """
     indices = {text: index for index, text in enumerate(texts)}
     all_turns = [sign * CLOCKWISE.index(side) for side in SIDES]
-    return torch.tensor([[indices[rotate_text(x, turns)] for x in texts] for turns in all_turns])
+    return torch.tensor(
+        [[indices[rotate_text(text, turns)] for text in texts] for turns in all_turns]
+    )
 
 
 class CaptionRotation(nn.Module):

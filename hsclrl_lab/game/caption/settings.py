@@ -7,7 +7,7 @@ from hsclrl_lab.game.settings import CrafterSettings
 from hsclrl_lab.runs.settings import Presets, option
 
 NO_HSCL = {"hscl_weight": 0.0, "beta": 0.0, "mask": "none"}
-BONUSES = [f"{x}_bonus" for x in "achievement statement sight together repeat vital".split()]
+BONUSES = [f"{name}_bonus" for name in "achievement statement sight together repeat vital".split()]
 NO_BONUS = dict.fromkeys([*BONUSES, "death_penalty"], 0.0)
 LONG_ROLLOUTS = {"games": 32, "rollout": 128}  # with no critic, a return ends with its rollout
 NO_CRITIC = LONG_ROLLOUTS | {"value_weight": 0.0, "lam": 1.0, "entropy_weight": 0.0}
@@ -46,8 +46,10 @@ class CaptionSettings(CrafterSettings):
     project_state: bool = option(True, "F reads s, which has the caption, not v", key="f_reads_s")
     routes: bool = option(True, "the caption has routes to what the player remembers")
     egocentric: bool = option(True, "rotate the caption so that the player looks up")
-    move_cues: bool = option(True, "give each move the cues of its side", key="cues")
-    claim_cues: bool = option(True, "give each claim its target, and whether it is new")
+    move_features: bool = option(True, "give each move the features of its side", key="cues")
+    claim_features: bool = option(
+        True, "give each claim its target, and whether it is new", key="claim_cues"
+    )
 
     # The update
     muon: bool = option(True, "use Muon for the hidden weight matrices")
@@ -65,12 +67,18 @@ class CaptionSettings(CrafterSettings):
     game_weight: float = option(1.0, "weight of the game's own reward")
     achievement_bonus: float = option(1.0, "bonus weight of an achievement")
     statement_bonus: float = option(0.15, 'bonus weight of an item count, such as "have 2 iron"')
-    sight_bonus: float = option(0.7, 'bonus weight of a sight, such as "facing diamond"')
+    facing_bonus: float = option(
+        0.7, 'bonus weight of a sight, such as "facing diamond"', key="sight_bonus"
+    )
     repeat_bonus: float = option(0.6, "bonus weight of placing a second, third and fifth plant")
-    together_bonus: float = option(0.03, "bonus weight of a set of supplies and tools at hand")
+    item_set_bonus: float = option(
+        0.03, "bonus weight of a set of supplies and tools at hand", key="together_bonus"
+    )
     vital_bonus: float = option(0.3, "reward per point of health, food, drink or energy gained")
     death_penalty: float = option(5.0, "subtracted from the reward when the player dies")
-    useless_events: bool = option(False, "also give the bonus for surplus items and facing hazards")
+    include_surplus_events: bool = option(
+        False, "also give the bonus for surplus items and facing hazards", key="useless_events"
+    )
 
     def list_inputs(self) -> list[str]:
         inputs = ["frames", "a caption from game state"]
@@ -80,6 +88,6 @@ class CaptionSettings(CrafterSettings):
             inputs.append("labels from the game's rules")
         if self.game_weight:
             inputs.append("the game's reward")
-        if any(getattr(self, name) for name in NO_BONUS):
+        if any(self.to_dict()[key] for key in NO_BONUS):
             inputs.append("a bonus from game state")
         return inputs

@@ -46,9 +46,10 @@ X_BINS = (
     [f"{r} left" for r in DISTANCES] + ["same column"] + [f"{r} right" for r in DISTANCES[::-1]]
 )
 Y_BINS = [f"{r} above" for r in DISTANCES] + ["same row"] + [f"{r} below" for r in DISTANCES[::-1]]
-PLANT_AGES = ["new", "young", "small", "half grown", "tall", "nearly ripe", "ripe"]  # 50 steps each
+# Each age lasts 50 steps.
+PLANT_AGES = ["new", "young", "small", "half grown", "tall", "nearly ripe", "ripe"]
 SUPPLIES = ["wood", "stone", "coal", "iron"]  # what tools are made of
-ROUTED = [x for x in TARGETS if x not in ("edge", "grass", "path", "sand", "lava")]
+ROUTED = [target for target in TARGETS if target not in ("edge", "grass", "path", "sand", "lava")]
 ROUTE_LENGTHS = np.array([1, 2, 3, 4, 6, 8, 12, 18, 26])  # the lower edges of their bins
 
 GROUPS = {
@@ -72,7 +73,7 @@ GROUPS = {
 }
 STATEMENTS = [statement for group in GROUPS.values() for statement in group]
 GROUP_STARTS = [STATEMENTS.index(group[0]) for group in GROUPS.values()]
-HAVE, UNLOCKED, FACING, BESIDE, LOOKING, WHERE, PLANT, AT_HAND, HOUR, ASLEEP = GROUP_STARTS[:10]
+HAVE, UNLOCKED, FACING, BESIDE, LOOKING, WHERE, PLANT, RESOURCES, HOUR, ASLEEP = GROUP_STARTS[:10]
 ROUTE, ROUTE_LENGTH, DAY, ZOMBIES = GROUP_STARTS[10:]
 ROUTED_TARGETS = np.array([TARGETS.index(kind) for kind in ROUTED])
 # For each of KINDS, its index in LOCATED, or -1. Kind 0 is a tile that has never been in view.
@@ -93,8 +94,8 @@ AGE_COUNT = len(PLANT_AGES)
 NOT_FOUND = 1 << 24  # greater than any result of pack_position
 
 
-def list_cues(side: str) -> Iterator[tuple[str, str]]:
-    """Yield (statement, cue): while the statement holds, a move to `side` has that cue."""
+def list_action_features(side: str) -> Iterator[tuple[str, str]]:
+    """Yield (statement, feature): while the statement holds, a move to `side` has that feature."""
     yield f"looking {side}", "straight on"
     for kind in KINDS:
         yield f"{side} is {kind}", f"into {kind}"
@@ -116,7 +117,7 @@ def write_caption(world: World, caption: np.ndarray) -> None:
     for achievement, count in enumerate(world.achievements):
         caption[UNLOCKED + achievement] = count
     for supply in range(4):
-        caption[AT_HAND + supply] = world.inventory[FIRST_SUPPLY + supply]
+        caption[RESOURCES + supply] = world.inventory[FIRST_SUPPLY + supply]
     for side, (dx, dy) in enumerate(w.DIRECTIONS):
         material, sprite = get_tile(world, world.x + dx, world.y + dy)
         kind = SPRITE_KIND[sprite] or material
@@ -206,4 +207,4 @@ def write_offset(caption: np.ndarray, located_index: int, dx: int, dy: int) -> N
     caption[start + np.searchsorted(BIN_EDGES, dx, "right")] = True
     caption[start + BIN_COUNT + np.searchsorted(BIN_EDGES, dy, "right")] = True
     if TABLE <= located_index <= TABLE + 1:  # or the furnace
-        caption[AT_HAND + 4 + located_index - TABLE] = max(abs(dx), abs(dy)) <= 1
+        caption[RESOURCES + 4 + located_index - TABLE] = max(abs(dx), abs(dy)) <= 1

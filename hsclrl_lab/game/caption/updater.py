@@ -17,7 +17,7 @@ IMITATION_BATCH_SIZE = 64
 
 
 def compute_class_weights(labels: Tensor) -> Tensor:
-    """1 / sqrt(the frequency of each positive label in the batch): [B, K] -> [K]."""
+    """Return 1 / sqrt(the frequency of each positive label in the batch): [B, K] -> [K]."""
     return (labels.float().mean(0) + 1e-3).rsqrt()
 
 

@@ -21,7 +21,9 @@ ENGINE = Path(__file__).parent
 @cache
 def hash_sources(package_directory: Path) -> str:
     paths = sorted({*ENGINE.glob("*.py"), *package_directory.glob("*.py")})
-    return compute_digest(b"".join(x.read_bytes() for x in [*paths, constants.root / "data.yaml"]))
+    return compute_digest(
+        b"".join(path.read_bytes() for path in [*paths, constants.root / "data.yaml"])
+    )
 
 
 def jit(function: Callable) -> Any:

@@ -65,9 +65,11 @@ def copy_stock_state(env: crafter.Env, world: World) -> None:
     world["step"] = env._step
     world["sprite"] = NOTHING
     stock_objects = env._world.objects
-    xs, ys = np.array([x.pos for x in stock_objects]).T
-    world["sprite"][xs, ys] = [SPRITES.index(x.texture) for x in stock_objects]
-    world["timer"][xs, ys] = [getattr(x, "grown", 0) for x in stock_objects]
+    xs, ys = np.array([stock_object.pos for stock_object in stock_objects]).T
+    world["sprite"][xs, ys] = [
+        SPRITES.index(stock_object.texture) for stock_object in stock_objects
+    ]
+    world["timer"][xs, ys] = [getattr(stock_object, "grown", 0) for stock_object in stock_objects]
     player = env._player
     world["x"], world["y"] = player.pos
     world["facing"] = DIRECTIONS.index(tuple(player.facing))

@@ -60,7 +60,9 @@ class Selector(Answerer):
         present_counts, absent_counts = weights["verifier.photo_counts"]
         self.prior_log_odds = (present_counts / absent_counts).log()
         head = build_policy_head()
-        checkpoints.load_weights(head, {x: weights[f"policy_head.{x}"] for x in head.state_dict()})
+        checkpoints.load_weights(
+            head, {name: weights[f"policy_head.{name}"] for name in head.state_dict()}
+        )
         self.policy_head = head if settings.reinforce else None
 
     @torch.no_grad()
@@ -70,7 +72,10 @@ class Selector(Answerer):
         episodes = self.build_episodes(examples)
         state = stack_steps([step for episode in episodes for step in episode.steps])
         actions = iter(compute_logits(self.policy_head, state, self.price).argmax(-1).tolist())
-        return [build_answer(x, [step[next(actions)] for step in x.steps]) for x in episodes]
+        return [
+            build_answer(episode, [step[next(actions)] for step in episode.steps])
+            for episode in episodes
+        ]
 
     def build_episodes(self, examples: Sequence[Example]) -> list[Episode]:
         generations = generate_answers(self.vlm, examples)
@@ -81,7 +86,9 @@ class Selector(Answerer):
         indices = {name: index for index, name in enumerate(verifier.objects)}
         episodes = []
         for row, (example, generation) in enumerate(zip(examples, generations, strict=True)):
-            names = [x for x in generation["presence"] if x in indices and self.settings.hscl]
+            names = [
+                name for name in generation["presence"] if name in indices and self.settings.hscl
+            ]
             losses = {name: all_losses[row, indices[name]].item() for name in names}
             evidence = {
                 "belief": {name: math.exp(-loss) for name, loss in losses.items()},

@@ -66,7 +66,9 @@ def build_steps(generation: Generation) -> list[Step]:
         # A short draft makes no sense without its first sentence, so skipping that abstains.
         skip_continues = sentence.continues and not (index == 0 and alternatives)
         steps.append([Candidate("skip", ABSTENTION, continues=skip_continues), sentence])
-    steps[0] += [x for completion in alternatives for x in split_completion(completion)[:1]]
+    steps[0] += [
+        sentence for completion in alternatives for sentence in split_completion(completion)[:1]
+    ]
     return steps
 
 
@@ -106,15 +108,21 @@ def add_features(question: str, steps: list[Step], evidence: Evidence) -> None:
 
 def compute_text_features(question: str, candidate: Candidate, step: Step) -> dict[str, float]:
     """The generator's confidence in a candidate, and the kind of sentence that it is."""
-    agreeing = [x for x in step[KEEP:] if matches_reference(question, x.text, candidate.text)]
+    agreeing = [
+        other for other in step[KEEP:] if matches_reference(question, other.text, candidate.text)
+    ]
     words = get_content_words(candidate.text)
     return {
         "mean_token": math.exp(fmean(candidate.log_probs)),
         "least_token": math.exp(min(candidate.log_probs)),
         "all_tokens": math.exp(sum(candidate.log_probs)),
-        "sample_agreement": (0.5 + sum(x.source == "sample" for x in agreeing))
+        "sample_agreement": (0.5 + sum(candidate.source == "sample" for candidate in agreeing))
         / (SAMPLE_COUNT + 1),
-        "brief_agreement": sum(math.exp(min(x.log_probs)) for x in agreeing if x.source == "brief"),
+        "brief_agreement": sum(
+            math.exp(min(candidate.log_probs))
+            for candidate in agreeing
+            if candidate.source == "brief"
+        ),
         "length": len(candidate.log_probs) / (len(candidate.log_probs) + 8),
         "is_draft": candidate.source == "draft",
         "is_brief": candidate.source == "brief",

@@ -182,7 +182,7 @@ def split_batches(vlm: TreeVLM, examples: Sequence[Example]) -> Iterator[list[li
     for group in group_by_image(examples):
         for start in range(0, len(group), MAX_ROW_QUESTIONS):
             row = group[start : start + MAX_ROW_QUESTIONS]
-            text_tokens = sum(len(x.question) / 2 + 4 * SHORT_DRAFT_TOKENS for x in row)
+            text_tokens = sum(len(example.question) / 2 + 4 * SHORT_DRAFT_TOKENS for example in row)
             row_bytes = token_bytes * (image_tokens + text_tokens)
             is_full = (len(batch) + 1) * max(max_row_bytes, row_bytes) > MAX_CACHE_BYTES
             if batch and (is_full or len(batch) == MAX_ROWS):

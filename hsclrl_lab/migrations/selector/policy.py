@@ -23,7 +23,7 @@ def stack_steps(steps: Sequence[Step]) -> State:
     features = torch.zeros(len(steps), ACTION_COUNT, len(FEATURES))
     losses = torch.zeros(len(steps), ACTION_COUNT)
     for index, step in enumerate(steps):
-        rows = [[float(x.features[name]) for name in FEATURES] for x in step[KEEP:]]
+        rows = [[float(candidate.features[name]) for name in FEATURES] for candidate in step[KEEP:]]
         features[index, KEEP : len(step)] = torch.tensor(rows)
         losses[index, : len(step)] = torch.tensor([candidate.loss for candidate in step])
     probabilities = features[..., : len(PROBABILITIES)]

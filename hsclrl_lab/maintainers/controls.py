@@ -1,0 +1,146 @@
+"""Measure the controls of docs/results.md on a finished MMHal run, and write them as a summary."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hsclrl_lab import hardware
+from hsclrl_lab.files import read_json, read_jsonl, write_jsonl
+from hsclrl_lab.maintainers.rerun import RESULTS
+from hsclrl_lab.mmhal import coco
+from hsclrl_lab.mmhal.chair import Chair
+from hsclrl_lab.mmhal.data import DATA_DIRECTORY
+from hsclrl_lab.mmhal.examples import Example
+from hsclrl_lab.mmhal.inference import Answerer, filter_sentences, verify_texts
+from hsclrl_lab.mmhal.metrics import format_interval
+from hsclrl_lab.mmhal.settings import Settings
+from hsclrl_lab.mmhal.text import split_sentences
+from hsclrl_lab.mmhal.verifier import Verifier
+from hsclrl_lab.runs import checkpoints, cli, directory
+
+# It needs no list of objects, so it also finds "There is no mother in the image."
+DENIAL = re.compile(
+    r"(?i)\bthere (is|are) no\b|\bno [\w ]+ (present|visible)|\bnot (present|visible)"
+)
+Table = list[list[str]]  # the header, then the rows
+
+
+def measure_ordinary_questions(
+    answerer: Answerer, photos: dict[int, Example]
+) -> tuple[Table, list]:
+    """No question has a false premise, so every denial is an error."""
+    rows = [
+        row for _, row in read_jsonl(RESULTS / "ordinary_questions.jsonl") if row["photo"] in photos
+    ]
+    examples = [replace(photos[row["photo"]], question=row["question"]) for row in rows]
+    for row, answer in zip(rows, answerer.answer_examples(examples, 32), strict=True):
+        row |= {"before": answer.before, "after": answer.unfiltered}
+    table = [["Kind", "Questions", "Base model", "Adapter", "Difference"]]
+    for kind in [*dict.fromkeys(row["kind"] for row in rows), "all"]:
+        selected = [row for row in rows if kind in (row["kind"], "all")]
+        before, after = (
+            np.array([int(bool(DENIAL.search(split_sentences(row[key])[0]))) for row in selected])
+            for key in ("before", "after")
+        )
+        interval = format_interval(after - before, [row["photo"] for row in selected])
+        table.append([kind, *map(str, (len(selected), before.sum(), after.sum())), interval])
+    return table, rows
+
+
+def measure_filters(
+    answerer: Answerer, run: Path, photos: dict[int, Example], chair: Chair
+) -> Table:
+    """Filter the adapter's descriptions in simpler ways, each down to the run's own recall."""
+    by_question = {(photo.image_hash, photo.question): photo for photo in photos.values()}
+    rows = [
+        row
+        for row in read_json(run / "held_out.json")
+        if (row["image_hash"], row["question"]) in by_question
+    ]
+    examples = [by_question[row["image_hash"], row["question"]] for row in rows]
+    texts = [row["unfiltered"] for row in rows]
+    trained = answerer.verifier
+    untrained = Verifier(trained.objects, trained.texts.detach().cpu(), trained.tau)
+    all_losses = untrained.list_losses(answerer.encoders.encode_images(examples))
+
+    def cut_short(count: int) -> list[str]:
+        return [" ".join(split_sentences(text)[:count]) for text in texts]
+
+    def filter_untrained(threshold: float) -> list[str]:
+        arguments = zip(examples, texts, all_losses, strict=True)
+        return [
+            filter_sentences(example.question, text, losses, threshold)[1]
+            for example, text, losses in arguments
+        ]
+
+    candidates = {
+        "Cut short": map(cut_short, range(1, 16)),
+        "SigLIP untrained": map(filter_untrained, np.arange(-2, 10, 0.5).tolist()),
+    }
+    reference = chair.measure_descriptions(examples, [row["after"] for row in rows])
+    table = [["Filter", "CHAIRs", "Recall", "CHAIRs, F minus this"]]
+    for name, versions in candidates.items():
+        metrics = min(
+            (chair.measure_descriptions(examples, answers) for answers in versions),
+            key=lambda metrics: abs((metrics["Recall"] - reference["Recall"]).mean()),
+        )
+        interval = format_interval(1 * reference["CHAIRs"] - metrics["CHAIRs"], range(len(rows)))
+        table.append(
+            [name, *(f"{metrics[key].mean():.3f}" for key in ("CHAIRs", "Recall")), interval]
+        )
+    return table
+
+
+def measure_mhaldetect(path: Path, run: Path, photos: dict[int, Example]) -> Table:
+    """A span is flagged if verify_texts rejects an object in it."""
+    records = [record for _, record in read_jsonl(path) if record["image_id"] in photos]
+    pairs = [(photos[record["image_id"]].image, record["response"]) for record in records]
+    flags: dict[str, list[bool]] = {"INACCURATE": [], "ACCURATE": []}
+    for record, checks in zip(records, verify_texts(pairs, run), strict=True):
+        starts = [check.start for check in checks if check.is_rejected]
+        for span in record["annotations"]:
+            if span["label"] in flags:
+                flags[span["label"]].append(
+                    any(span["start"] <= start < span["end"] for start in starts)
+                )
+    photo_count = len({record["image_id"] for record in records})
+    rows = [
+        [label.lower(), str(len(values)), f"{np.mean(values):.3f}"]
+        for label, values in flags.items()
+    ]
+    return [[f"Spans, on {photo_count} unseen photos", "Count", "Flagged"], *rows]
+
+
+@cli.report_errors()
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("mhaldetect", type=Path, help="M-HalDetect's records, with image_id")
+    parser.add_argument("--coco", type=Path, default=DATA_DIRECTORY / "coco")
+    parser.add_argument("--chair", type=Path, default=DATA_DIRECTORY / "chair/synonyms.txt")
+    args = parser.parse_args(argv)
+    settings = directory.read_settings(args.run, Settings)
+    checkpoint = checkpoints.read_checkpoint(args.run)
+    seen = set(checkpoint["task"]["seen"])
+    photos = {
+        photo.id: coco.build_examples(photo, [])[0]
+        for photo in coco.read_photos(args.coco, settings.photos)
+        if f"coco:{photo.id}" not in seen
+    }
+    device = hardware.prepare_device("auto")
+    answerer = Answerer(settings, checkpoint, device, DATA_DIRECTORY / "cache")
+    summary: dict[str, Any] = {}
+    summary["ordinary"], answers = measure_ordinary_questions(answerer, photos)
+    summary["filters"] = measure_filters(answerer, args.run, photos, Chair(args.chair))
+    summary["mhaldetect"] = measure_mhaldetect(args.mhaldetect, args.run, photos)
+    write_jsonl(RESULTS / "controls.json", [summary])
+    write_jsonl(RESULTS / "ordinary_answers.jsonl", answers)
+
+
+if __name__ == "__main__":
+    main()
