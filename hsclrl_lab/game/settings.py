@@ -21,9 +21,11 @@ PARTS = "actor_critic tile_encoder standardize action_features soft_mask".split(
 PAPER = dict.fromkeys(PARTS, False) | NO_MUON | {"imitation": 0.0, "successes": 0}
 PAPER |= {"barrier_weight": 0.0, "hscl_weight": 1.0, "initial_gamma": 1.0}
 PAPER |= {"rollout": 16, "gamma": 0.85, "tau": 1.0}
-# With the default's weights, REINFORCE settles on collecting saplings.
+# With a higher rate, or the default's bonus, REINFORCE may settle on collecting saplings.
+PAPER |= {"lr": 4e-4}
 PAPER |= {"achievement_bonus": 1.0, "supply_bonus": 0.0, "vital_bonus": 0.0, "death_penalty": 0.0}
 AS_PRINTED = PAPER | NO_BONUS | {"game_weight": 0.0, "beta": 1.0, "normalize_returns": False}
+AS_PRINTED |= {"lr": 1e-3}
 # The settings that only the actor-critic reads.
 ACTOR_CRITIC_KEYS = """action_features soft_mask muon imitation success successes lam hscl_weight
 value_weight entropy_weight barrier_weight max_grad_norm""".split()
