@@ -19,16 +19,9 @@ from hsclrl_lab.runs.compare import compare_runs
 from hsclrl_lab.runs.directory import Results
 
 CACHE_ROOT = DATA_DIRECTORY / "cache"
-ASK_OPTIONS = (
-    "threshold",
-    "model",
-    "tiles",
-    "tile_grid",
-    "dtype",
-)  # the settings that --ask may change
-EVALUATE_OPTIONS = (
-    "photos split descriptions bench_questions threshold tiles tile_grid dtype".split()
-)
+# The settings that --ask may change, and those that --evaluate may.
+ASK_OPTIONS = "adapter_scale threshold model tiles tile_grid dtype".split()
+EVALUATE_OPTIONS = [*ASK_OPTIONS, "photos", "split", "descriptions", "bench_questions"]
 
 
 def run_experiment(

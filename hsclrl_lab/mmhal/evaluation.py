@@ -17,8 +17,8 @@ from hsclrl_lab.runs.directory import Results
 
 GRADE_LETTERS = {"correct": "r", "incorrect": "w", "abstained": "n", "ungraded": "u"}
 SYSTEMS = {"before": "before", "adapter": "unfiltered", "after": "after"}  # the fields of an Answer
-# VQA's answers are graded by their first sentence, and 512 is the usual limit for CHAIR.
-TOKEN_LIMITS = {"human": 48, "false premise": 48, "description": 512}
+# These bound the time of an evaluation. VQA's answers are graded by their first sentence.
+TOKEN_LIMITS = {"human": 48, "false premise": 48, "description": 256}
 
 
 def answer_held_out(answerer: Answerer, examples: Sequence[Example]) -> list[Answer]:

@@ -78,6 +78,7 @@ class Answerer:
             verifier = build_verifier(self.encoders, OBJECTS, settings.tau)
         self.verifier = verifier.to(device)
         self.agent = Agent(self.vlm, self.verifier, settings)
+        self.agent.scale_adapters(settings.adapter_scale)
         if checkpoint and "model" in checkpoint["task"]:  # otherwise it has F alone
             if checkpoint["task"]["model_digest"] != self.vlm.compute_digest():
                 raise UserError(
@@ -90,7 +91,8 @@ class Answerer:
         return self.answer_examples(read_questions(questions), MAX_TOKENS)
 
     def answer_examples(self, examples: Sequence[Example], max_tokens: int) -> list[Answer]:
-        adapter_digest = hash_weights(self.agent.get_adapter_weights().values())
+        weights = self.agent.get_adapter_weights().values()
+        adapter_digest = hash_weights(weights, [self.settings.adapter_scale])
         threshold = self.settings.threshold if self.settings.hscl else math.inf
         answers = {}
         for groups in batched(group_by_image(examples), MEMORY_ENTRIES):

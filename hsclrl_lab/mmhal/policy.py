@@ -26,6 +26,7 @@ from hsclrl_lab.mmhal.vlm import VLM, import_extra
 MAX_ACTION_TOKENS = 24
 PADDING = -1  # of an action's token ids
 MAX_OBJECT_LOSS = 4.0  # so that one error of the verifier cannot outweigh the task reward
+LORA_ALPHA = 16
 ADAPTED_FRACTION = 0.625  # of the language model's layers, from the top
 
 
@@ -35,7 +36,9 @@ def add_adapters(model: Any, rank: int) -> Any:
     layers = model.get_decoder().layers
     adapted = set(layers[-round(ADAPTED_FRACTION * len(layers)) :].modules())
     names = [name for name, x in model.named_modules() if x in adapted and isinstance(x, nn.Linear)]
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=16, target_modules=names))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=rank, lora_alpha=LORA_ALPHA, target_modules=names)
+    )
 
 
 def compute_text_loss(losses: dict[str, ObjectLosses], question: str, answer: str) -> float:
@@ -124,6 +127,13 @@ class Agent(nn.Module):
         """Whether the last token of `answer` follows a complete sentence."""
         text = self.vlm.decode(answer).lstrip() + " " * (answer[-1] in self.vlm.eos_ids)
         return len(answer) > 1 and bool(find_sentence_ends(text))
+
+    def scale_adapters(self, scale: float) -> None:
+        """Interpolate the weights between the base model's, at 0, and the trained ones, at 1."""
+        self.policy.active_peft_config.lora_alpha = scale * LORA_ALPHA  # for `save_adapter`
+        for module in self.policy.modules():
+            if hasattr(module, "set_scale"):
+                module.set_scale(self.policy.active_adapter, scale)
 
     def get_adapter_weights(self) -> dict[str, Tensor]:
         return import_extra("peft").get_peft_model_state_dict(

@@ -49,7 +49,9 @@ def train_answerer(run_directory: Path, answerer: Answerer, data: Data, seen: se
     trainer = Trainer(run_directory, agent, env, optimizer, settings, update_fn)
     results = {}
     if settings.reinforce:
+        agent.scale_adapters(1.0)
         trainer.train(settings.steps, settings.num_envs, lambda: ({}, ""))
+        agent.scale_adapters(settings.adapter_scale)
         curves = report.compute_curves(trainer.read_log("log.jsonl"))
         plots.draw_curves({"": curves}, run_directory / "curves.png", settings.TITLES)
         results = {"curves": curves, "training_seconds": trainer.seconds}

@@ -18,6 +18,7 @@ class SelectorSettings(Settings):
     model: str = option("HuggingFaceTB/SmolVLM-256M-Instruct", "SmolVLM, SmolVLM2 or LLaVA-1.5")
     policy_photos: int = option(128, "the most photos to train pi on", 1, 10**5)
     threshold: float = option(0.0, "")  # it has none, so that is not an option
+    adapter_scale: float = option(0.0, "")
     price: float = option(0.33, "", 0.05, 4)  # of an incorrect answer; an input of pi
     steps: int = option(800, "gradient steps of line 14", 1, 10**6)
     num_envs: int = option(256, "questions in an update", 1, 1024, key="questions")
