@@ -68,7 +68,7 @@ def list_commands(data: list[str]) -> dict[str, list[str]]:
     """Return each run's script and options, by the name of its summary."""
     options = {f"crafter-1M-{name}": flags for name, flags in list_addition_rows().items()}
     options["crafter-5M-default"] = "--steps 5e6"
-    options["crafter-200k-default"] = "--steps 2e5"  # for the assignment in docs/walkthrough.md
+    options["crafter-100k-default"] = "--steps 1e5"  # for the assignment in docs/walkthrough.md
     for name, flags in CAPTION_ABLATIONS.items():
         options[f"caption/crafter-1M-{name}"] = f"--preset caption {flags}"
     options["caption/crafter-5M-default"] = "--preset caption --steps 5e6"

@@ -33,7 +33,7 @@ def test_rerun_skips_finished_runs_and_passes_coco_to_mmhal_only(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     rerun.RESULTS.mkdir(parents=True)
     (rerun.RESULTS / "caption").mkdir()
-    for name in "crafter-1M crafter-200k caption/crafter-1M caption/crafter-5M".split():
+    for name in "crafter-1M crafter-100k caption/crafter-1M caption/crafter-5M".split():
         (rerun.RESULTS / f"{name}-default-seed0.json").touch()
     commands = []
     monkeypatch.setattr(
