@@ -136,9 +136,9 @@ class Agent(nn.Module):
                 module.set_scale(self.policy.active_adapter, scale)
 
     def get_adapter_weights(self) -> dict[str, Tensor]:
-        return import_extra("peft").get_peft_model_state_dict(
-            self.policy, save_embedding_layers=False
-        )
+        peft = import_extra("peft")
+        weights = peft.get_peft_model_state_dict(self.policy, save_embedding_layers=False)
+        return {name: weight.cpu() for name, weight in weights.items()}
 
     def save_adapter(self, output_directory: Path) -> None:
         """Write PEFT's two files. Its `save_pretrained` would also rewrite any README.md there."""

@@ -25,7 +25,7 @@ def list_code_blocks(page, language="python"):
 def test_readme_example_runs(index, monkeypatch, request):
     """The corridor's own assertion checks that the default settings learn it, on three seeds."""
     code = list_code_blocks(README)[index]
-    if "load_answerer" in code:  # it downloads the real models
+    if "results/answerer" in code:  # it downloads the real models
         request.getfixturevalue("external_data")
     monkeypatch.chdir(ROOT)
     for seed in range(3 if "Corridor" in code else 1):
