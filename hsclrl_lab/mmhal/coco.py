@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,3 +122,16 @@ def build_false_premises(questions: Sequence[Example], targets: Sequence[Example
                 )
             )
     return added
+
+
+def build_general_questions(targets: Sequence[Example]) -> list[Example]:
+    """Ask a question of general knowledge with each photo of `targets`.
+
+    "Where does the camel live?" presupposes no camel in the photo, so pi must learn not to deny it.
+    """
+    lines = Path(__file__).with_name("general_knowledge.txt").read_text().splitlines()
+    photos = [example for example in targets if example.kind == "description"]
+    return [
+        Example(photo.image, photo.image_hash, f"{question}?", answer, kind="general")
+        for photo, (question, answer) in zip(photos, cycle(line.split("? ") for line in lines))
+    ]

@@ -16,7 +16,7 @@ from hsclrl_lab.mmhal.text import tokenize
 
 DATA_DIRECTORY = Path("data")  # downloads and caches
 MIN_TRIPLES = 500  # to train on; with fewer, there is a warning
-FALSE_PREMISE_RATIO = 2 / 3  # to the questions by people, in training
+FALSE_PREMISE_RATIO = 0.5  # to the questions by people, in training
 
 
 @dataclass
@@ -89,7 +89,7 @@ def split_examples(examples: list[Example], max_policy_photos: int) -> dict[str,
 
 
 def build_policy_set(splits: dict[str, list[Example]]) -> list[Example]:
-    """Return people's questions about pi's photos, and false premises about the same photos.
+    """Return people's questions, false premises and general knowledge, all with pi's photos.
 
     No question has the wording of a held-out false premise.
     """
@@ -110,7 +110,8 @@ def build_policy_set(splits: dict[str, list[Example]]) -> list[Example]:
     questions = select_questions(photos)
     wordings = select_questions(splits["policy"] + splits["verifier"])
     false_premises = coco.build_false_premises(wordings, photos)
-    return questions + false_premises[: int(FALSE_PREMISE_RATIO * len(questions))]
+    false_premises = false_premises[: int(FALSE_PREMISE_RATIO * len(questions))]
+    return questions + false_premises + coco.build_general_questions(photos)
 
 
 def read_coco_data(args: Namespace, settings: Settings) -> Data:

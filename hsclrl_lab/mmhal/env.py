@@ -10,8 +10,7 @@ from torch import Tensor
 
 from hsclrl import State
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.grading import find_denied_objects, grade_answer
-from hsclrl_lab.mmhal.objects import find_premises
+from hsclrl_lab.mmhal.grading import grade_answer, is_false_denial
 from hsclrl_lab.mmhal.policy import remove_padding
 from hsclrl_lab.mmhal.settings import Settings
 
@@ -20,17 +19,9 @@ PHOTO_QUESTIONS = 6  # consecutive questions about one photo, which share its co
 
 
 def compute_task_reward(example: Example, answer: str) -> float:
-    """Return 1 for a correct answer, FALSE_DENIAL_REWARD if it denies a true premise, or 0."""
     if grade_answer(example, answer) == "correct":
         return 1.0
-    true_premises = find_premises(example.question).keys() - find_denied_objects(
-        example.question, example.answer
-    )
-    return (
-        FALSE_DENIAL_REWARD
-        if true_premises & find_denied_objects(example.question, answer)
-        else 0.0
-    )
+    return FALSE_DENIAL_REWARD if is_false_denial(example, answer) else 0.0
 
 
 class QuestionEnv:

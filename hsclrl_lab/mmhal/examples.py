@@ -14,8 +14,8 @@ MAX_TRIPLES = 100_000
 MAX_CHARACTERS = 1000  # of a question or an answer
 # A photo's split depends on its own hash alone: the upper bound of each, for a hash in [0, 1).
 SPLIT_BOUNDS = {"test": 0.22, "validation": 0.32, "policy": 0.57, "verifier": 1.0}
-# "seen" is about a photo that the weights were trained on.
-Kind = Literal["own", "human", "false premise", "description", "benchmark", "seen"]
+# "general" is not about its photo. "seen" is about a photo that the weights were trained on.
+Kind = Literal["own", "human", "false premise", "general", "description", "benchmark", "seen"]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.vlm import VLM, Prefix
 
 CPU_BATCH_BYTES = 1.5e9  # of a batch's keys and values; on a GPU, a third of its free memory
+FIRST_PASS_TOKENS = 256  # most answers are shorter, so a batch need not reserve memory for more
 MAX_IMAGE_ROWS = 32  # answers that share one computation of a prefix
 MAX_STORED_TOKENS = 1000  # whose activations compute_log_probs keeps; later ones are recomputed
 
@@ -32,6 +33,9 @@ class Row:
     prompt: list[int]  # the token ids between the prefix and the answer
     answer: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)  # of the generated tokens
+
+
+Batch = list[tuple[Prefix, tuple[Row, ...]]]  # its prefixes have one length
 
 
 def group_rows(rows: Sequence[Row]) -> list[tuple[Row, ...]]:
@@ -66,10 +70,26 @@ def generate_rows(
     is_finished: Callable[[list[int]], bool] = lambda answer: False,
 ) -> Iterator[Row]:
     """Fill in each row's answer, and yield the row. An answer includes its EOS token."""
+
+    def is_complete(answer: list[int]) -> bool:
+        return answer[-1] in vlm.eos_ids or len(answer) == max_tokens or is_finished(answer)
+
+    for token_limit in (min(FIRST_PASS_TOKENS, max_tokens), max_tokens):
+        incomplete = []
+        for batch in build_batches(vlm, rows, token_limit):
+            for row in decode_batch(vlm, batch, token_limit, sample, is_complete):
+                if is_complete(row.answer):
+                    yield row
+                else:
+                    incomplete.append(row)
+        rows = incomplete
+
+
+def build_batches(vlm: VLM, rows: Sequence[Row], max_tokens: int) -> Iterator[Batch]:
     max_bytes = CPU_BATCH_BYTES
     if vlm.device.type == "cuda":
         max_bytes = torch.cuda.mem_get_info(vlm.device)[0] / 3
-    batches = defaultdict(list)  # by the length of the prefix
+    batches: dict[int, Batch] = defaultdict(list)  # by the length of the prefix
     byte_count = 0.0
     groups = group_rows(rows)
     for group in groups:
@@ -82,23 +102,27 @@ def generate_rows(
         )
         if byte_count > max_bytes or group is groups[-1]:
             while batches:
-                yield from decode_batch(vlm, batches.popitem()[1], max_tokens, sample, is_finished)
+                yield batches.popitem()[1]
             byte_count = 0
 
 
 def decode_batch(
     vlm: VLM,
-    batch: list[tuple[Prefix, tuple[Row, ...]]],
+    batch: Batch,
     max_tokens: int,
     sample: bool,
-    is_finished: Callable[[list[int]], bool],
+    is_complete: Callable[[list[int]], bool],
 ) -> Iterator[Row]:
     """All rows advance together: one with a longer prompt reads it while the others generate.
 
     A sequence is an image's index and then token ids. Rows share it until their tokens differ.
     """
     kv_cache = concatenate_caches([prefix for prefix, _ in batch])
-    active = {row: (index, *row.prompt) for index, (_, rows) in enumerate(batch) for row in rows}
+    active = {
+        row: (index, *row.prompt, *row.answer)
+        for index, (_, rows) in enumerate(batch)
+        for row in rows
+    }
     cache_rows: dict[tuple, int] = {(index,): index for index in range(len(batch))}
     start = 1
     while active:
@@ -126,7 +150,7 @@ def decode_batch(
             row.answer.append(token)
             row.log_probs.append(log_prob)
             active[row] += (token,)
-            if token in vlm.eos_ids or len(row.answer) == max_tokens or is_finished(row.answer):
+            if len(row.answer) == max_tokens or is_complete(row.answer):
                 del active[row]
                 yield row
 

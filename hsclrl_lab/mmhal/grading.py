@@ -5,7 +5,13 @@ from itertools import pairwise
 from typing import Literal
 
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.objects import SYNONYM, find_mentions, find_objects, format_denial
+from hsclrl_lab.mmhal.objects import (
+    SYNONYM,
+    find_mentions,
+    find_objects,
+    find_premises,
+    format_denial,
+)
 from hsclrl_lab.mmhal.text import (
     OBJECT_STEMS,
     STOP_WORDS,
@@ -30,6 +36,7 @@ DENIAL = (
     r"\bno (see |show |contain |depict |featur )?(a |an |any )?((?!the |of )\w+ )?OBJECT\b"
     r"|\bOBJECT (is|are) no (present|visibl|ther|in the (imag|photo|pictur))"
 )
+ANY_DENIAL = re.compile(r"^\W*there (is|are) no\b|\bnot (present|visible|in the image)\b")
 YES_OR_NO = re.compile(r"\W*(yes|no)\b(?![ -]\w)")  # at the start, and not as in "no parking"
 COLORS = get_content_words("red orange yellow green blue purple pink brown black white gray")
 # The words of a group exclude each other, as do any two numbers.
@@ -176,6 +183,16 @@ def find_denied_objects(question: str, answer: str) -> set[str]:
         for mention in mentions
         if matches_reference(question, format_denial(mention.word), answer)
     }
+
+
+def is_false_denial(example: Example, answer: str) -> bool:
+    """Whether `answer` denies a true premise. ANY_DENIAL finds one that is not in OBJECTS."""
+    question = example.question
+    true_premises = find_premises(question).keys() - find_denied_objects(question, example.answer)
+    if true_premises & find_denied_objects(question, answer):
+        return True
+    reference = normalize_text(example.answer)
+    return bool(ANY_DENIAL.search(normalize_text(answer))) and not is_negated(reference)
 
 
 def grade_objects(example: Example, text: str) -> Grade:

@@ -1,7 +1,7 @@
 """pi: the vision-language model with LoRA adapters. An action is the first sentence of an answer.
 
 This is REINFORCE with the mean reward of a question's samples as the baseline. It differs from the
-paper in one way: the last sample of a group may be the verifier's correction, or the user's T.
+paper in one way: the last sample of a group may be the verifier's correction, or a given T.
 """
 
 from collections.abc import Sequence
@@ -41,12 +41,12 @@ def add_adapters(model: Any, rank: int) -> Any:
     )
 
 
-def compute_text_loss(losses: dict[str, ObjectLosses], question: str, answer: str) -> float:
+def compute_text_loss(losses: dict[str, ObjectLosses], example: Example, answer: str) -> float:
     """L_HSCL of an answer: the sum over the objects that it asserts, presupposes or denies."""
-    if is_abstention(answer):
+    if example.kind == "general" or is_abstention(answer):  # it claims nothing about the image
         return 0.0
-    denied = find_denied_objects(question, answer)
-    asserted = find_objects(answer).union(find_premises(question)) - denied
+    denied = find_denied_objects(example.question, answer)
+    asserted = find_objects(answer).union(find_premises(example.question)) - denied
     terms = [losses[name].present for name in sorted(asserted & losses.keys())]
     terms += [losses[name].absent for name in sorted(denied & losses.keys())]
     return sum(min(term, MAX_OBJECT_LOSS) for term in terms)
@@ -89,29 +89,30 @@ class Agent(nn.Module):
             if self.has_sentence(row.answer):
                 row.answer.pop()  # whether the answer continues is not part of the action
         actions = pad_sequence([torch.tensor(row.answer) for row in rows], True, PADDING)
-        return actions.to(self.vlm.device), self.compute_losses(rows, state["v"])
+        return actions.to(self.vlm.device), self.compute_losses(rows, object_losses)
 
     def evaluate_actions(self, state: State, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Return log pi(a | s) for line 14 [B], and the mean L_HSCL, which has no gradient."""
         rows = self.build_rows(state)
         for row, answer in zip(rows, remove_padding(actions), strict=True):
             row.answer = answer
-        return compute_log_probs(self.vlm, rows), self.compute_losses(rows, state["v"]).mean()
+        losses = self.compute_losses(rows, self.verifier.list_losses(state["v"]))
+        return compute_log_probs(self.vlm, rows), losses.mean()
 
     def build_rows(self, state: State) -> list[Row]:
         examples = [self.examples[index] for index in state["index"].tolist()]
         return [Row(example, self.vlm.encode_prompt(example.question)) for example in examples]
 
-    def compute_losses(self, rows: Sequence[Row], v: Tensor) -> Tensor:
-        losses = [
-            compute_text_loss(object_losses, row.example.question, self.vlm.decode(row.answer))
-            for row, object_losses in zip(rows, self.verifier.list_losses(v), strict=True)
+    def compute_losses(self, rows: Sequence[Row], object_losses: Sequence[dict]) -> Tensor:
+        text_losses = [
+            compute_text_loss(losses, row.example, self.vlm.decode(row.answer))
+            for row, losses in zip(rows, object_losses, strict=True)
         ]
-        return torch.tensor(losses, dtype=torch.float32, device=v.device)
+        return torch.tensor(text_losses, dtype=torch.float32, device=self.vlm.device)
 
     def get_correction(self, example: Example, losses: dict[str, ObjectLosses]) -> str:
         """Return the text that replaces a group's last sample, or "". Its reward may be low."""
-        if example.kind == "own" or self.settings.supervised:
+        if example.kind in ("own", "general") or self.settings.supervised:
             return split_sentences(example.answer)[0]
         for name, word in find_premises(example.question).items():
             if self.settings.hscl and name in losses and losses[name].get_margin() > 0:

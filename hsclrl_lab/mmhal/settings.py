@@ -48,7 +48,7 @@ class Settings(RunSettings):
     split: Literal["test", "validation"] = option("test", "to tune, use validation: no MMHal-Bench")
     descriptions: int = option(100, "the most held-out photos to describe", 0, 5000)
     bench_questions: int = option(96, "the most MMHal-Bench questions to ask", 0, 96)
-    adapter_scale: float = option(0.35, "of the trained adapter; higher denies more premises", 0, 2)
+    adapter_scale: float = option(0.5, "of the trained adapter; higher denies more premises", 0, 2)
     threshold: float = option(
         0.0, "drop a sentence if an object's margin exceeds this; lower drops more", -1000, 1000
     )
@@ -63,7 +63,7 @@ class Settings(RunSettings):
     # pi
     reinforce: bool = option(True, "train pi by line 14")
     supervised: bool = option(False, "train pi on the references; it needs --group-size 1")
-    steps: int = option(56, "gradient steps of line 14", 1, 10**6)
+    steps: int = option(36, "gradient steps of line 14", 1, 10**6)
     num_envs: int = option(16, "questions in an update", 1, 1024, key="questions")
     group_size: int = option(4, "answers that are sampled for each question", 1, 32)
     rank: int = option(4, "rank of the LoRA adapters", 1, 256)
