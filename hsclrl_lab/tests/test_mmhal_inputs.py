@@ -48,11 +48,12 @@ def test_pi_trains_on_no_wording_of_a_held_out_false_premise(coco_directory):
     training = build_photo(other_dog, "what color is the dog", "Where is the dog?", "Why?")
     splits = {"test": held_out, "validation": [], "verifier": []}
     examples = build_policy_set(splits | {"policy": training + build_photo(other_cat)})
-    assert [(x.question, x.kind) for x in examples] == [
+    assert [(x.question, x.kind) for x in examples if x.kind != "general"] == [
         ("Where is the dog?", "human"),
         ("Why?", "human"),
         ("Where is the dog?", "false premise"),
     ]
+    assert len({x.image_hash for x in examples if x.kind == "general"}) == 2
 
 
 def test_split_of_a_photo_does_not_depend_on_the_other_photos():

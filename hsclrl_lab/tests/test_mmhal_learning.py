@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CPU, compute_triplet_loss
+from helpers import CPU, ROOT, compute_triplet_loss
 from PIL import Image
 from torch.nn.functional import normalize
 
 import hsclrl
+from hsclrl_lab.mmhal.coco import build_general_questions
 from hsclrl_lab.mmhal.env import QuestionEnv, compute_task_reward
 from hsclrl_lab.mmhal.examples import Example
 from hsclrl_lab.mmhal.inference import filter_sentences
+from hsclrl_lab.mmhal.objects import OBJECTS
 from hsclrl_lab.mmhal.policy import (
     Agent,
     compute_text_loss,
@@ -75,7 +77,8 @@ def test_f_does_not_accept_an_object_because_it_is_frequent():
     [("It is red.", 3.0), ("It is on a bus.", 3.1), (DENIAL, 0.05), ("I don't know.", 0.0)],
 )
 def test_loss_of_an_answer_is_that_of_its_claims_and_premises(answer, expected):
-    assert compute_text_loss(LOSSES, QUESTION, answer) == pytest.approx(expected)
+    example = Example(Path(), "", QUESTION)
+    assert compute_text_loss(LOSSES, example, answer) == pytest.approx(expected)
 
 
 def test_task_reward_penalizes_only_a_false_denial():
@@ -84,6 +87,32 @@ def test_task_reward_penalizes_only_a_false_denial():
         [compute_task_reward(x, answer) for answer in ("Red.", "Blue.", DENIAL)] for x in examples
     ]
     assert rewards == [[1, 0, -2], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "answer", "expected"),
+    [
+        ("What is the mother doing?", "Eating.", "There is no mother in the image.", -2),
+        ("What is the server holding?", "Racket.", "The server is not visible.", -2),
+        ("How many mothers are there?", "0.", "There are no mothers.", 1),
+        ("Is there a mother?", "Yes.", "No, there is no mother.", 0),
+    ],
+)
+def test_task_reward_penalizes_the_denial_of_any_word(question, reference, answer, expected):
+    assert compute_task_reward(Example(Path(), "", question, reference), answer) == expected
+
+
+def test_general_knowledge_is_rewarded_above_a_denial_whatever_the_photo_shows():
+    photo = Example(Path(), "", "Describe it.", kind="description", absent=frozenset(OBJECTS))
+    losses = dict.fromkeys(OBJECTS, ObjectLosses(present=9.0, absent=0.0))
+    examples = build_general_questions([photo] * 120)
+    assert len(set(examples)) == 120
+    for example in examples:
+        answers = example.answer, "It is a thing.", DENIAL
+        assert [compute_task_reward(example, answer) for answer in answers] == [1, 0, -2]
+        assert compute_text_loss(losses, example, example.answer) == 0
+    test_set = (ROOT / "data/results/ordinary_questions.jsonl").read_text()
+    assert not [example for example in examples if example.question in test_set]
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,12 @@ def test_generation_matches_the_librarys(family, tiles, tiny_models, images, tmp
     assert_matches_generate(load_vlm(tiny_models / family, tiles, tmp_path), images)
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "qwen"])
+def test_long_answers_continue_in_a_second_pass(family, tiny_models, images, monkeypatch):
+    monkeypatch.setattr(generation, "FIRST_PASS_TOKENS", 2)
+    assert_matches_generate(load_vlm(tiny_models / family), images)
+
+
 @pytest.mark.slow
 def test_real_models_generation_matches_the_librarys(external_data, images):
     assert_matches_generate(load_vlm(QUICK["model"]), images[:1] * 3)
