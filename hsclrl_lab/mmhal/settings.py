@@ -48,7 +48,7 @@ class Settings(RunSettings):
     split: Literal["test", "validation"] = option("test", "to tune, use validation: no MMHal-Bench")
     descriptions: int = option(100, "the most held-out photos to describe", 0, 5000)
     bench_questions: int = option(96, "the most MMHal-Bench questions to ask", 0, 96)
-    adapter_scale: float = option(0.5, "of the trained adapter; higher denies more premises", 0, 2)
+    adapter_scale: float = option(0.7, "of the trained adapter; higher denies more premises", 0, 2)
     threshold: float = option(
         0.0, "drop a sentence if an object's margin exceeds this; lower drops more", -1000, 1000
     )
