@@ -1,11 +1,10 @@
-"""Measure the controls of docs/results.md on a finished MMHal run, and write them as a summary."""
+"""Measure the controls of docs/results.md on finished MMHal runs, and write them as a summary."""
 
 import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -30,31 +29,42 @@ DENIAL = re.compile(
 Table = list[list[str]]  # the header, then the rows
 
 
-def measure_ordinary_questions(
-    answerer: Answerer, photos: dict[int, Example]
-) -> tuple[Table, list]:
-    """No question has a false premise, so every denial is an error."""
+def load_cached_answerer(run: Path) -> Answerer:
+    settings = directory.read_settings(run, Settings)
+    device = hardware.prepare_device("auto")
+    return Answerer(settings, checkpoints.read_checkpoint(run), device, DATA_DIRECTORY / "cache")
+
+
+def answer_ordinary_questions(runs: Sequence[Path], photos: dict[int, Example]) -> list[dict]:
     rows = [
         row for _, row in read_jsonl(RESULTS / "ordinary_questions.jsonl") if row["photo"] in photos
     ]
     examples = [replace(photos[row["photo"]], question=row["question"]) for row in rows]
-    for row, answer in zip(rows, answerer.answer_examples(examples, 32), strict=True):
-        row |= {"before": answer.before, "after": answer.unfiltered}
-    table = [["Kind", "Questions", "Base model", "Adapter", "Difference"]]
+    for run in runs:
+        answers = load_cached_answerer(run).answer_examples(examples, 32)
+        for row, answer in zip(rows, answers, strict=True):
+            row["before"] = answer.before
+            row.setdefault("after", []).append(answer.unfiltered)
+    return rows
+
+
+def count_denials(rows: list[dict]) -> Table:
+    """No question has a false premise, so every denial is an error."""
+    table = [["Kind", "Questions", "Base model", "Adapter, each seed", "Difference in rate"]]
     for kind in [*dict.fromkeys(row["kind"] for row in rows), "all"]:
         selected = [row for row in rows if kind in (row["kind"], "all")]
-        before, after = (
-            np.array([int(bool(DENIAL.search(split_sentences(row[key])[0]))) for row in selected])
-            for key in ("before", "after")
+        texts = [[row["before"], *row["after"]] for row in selected]
+        denied = np.array(
+            [[bool(DENIAL.search(split_sentences(text)[0])) for text in row] for row in texts]
         )
-        interval = format_interval(after - before, [row["photo"] for row in selected])
-        table.append([kind, *map(str, (len(selected), before.sum(), after.sum())), interval])
-    return table, rows
+        differences = denied[:, 1:].mean(1) - denied[:, 0]
+        interval = format_interval(differences, [row["photo"] for row in selected])
+        before, *after = map(str, denied.sum(0))
+        table.append([kind, str(len(selected)), before, ", ".join(after), interval])
+    return table
 
 
-def measure_filters(
-    answerer: Answerer, run: Path, photos: dict[int, Example], chair: Chair
-) -> Table:
+def measure_filters(run: Path, photos: dict[int, Example], chair: Chair) -> Table:
     """Filter the adapter's descriptions in simpler ways, each down to the run's own recall."""
     by_question = {(photo.image_hash, photo.question): photo for photo in photos.values()}
     rows = [
@@ -64,6 +74,7 @@ def measure_filters(
     ]
     examples = [by_question[row["image_hash"], row["question"]] for row in rows]
     texts = [row["unfiltered"] for row in rows]
+    answerer = load_cached_answerer(run)
     trained = answerer.verifier
     untrained = Verifier(trained.objects, trained.texts.detach().cpu(), trained.tau)
     all_losses = untrained.list_losses(answerer.encoders.encode_images(examples))
@@ -119,25 +130,25 @@ def measure_mhaldetect(path: Path, run: Path, photos: dict[int, Example]) -> Tab
 @cli.report_errors()
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("mhaldetect", type=Path, help="M-HalDetect's records, with image_id")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="one for each seed")
     parser.add_argument("--coco", type=Path, default=DATA_DIRECTORY / "coco")
     parser.add_argument("--chair", type=Path, default=DATA_DIRECTORY / "chair/synonyms.txt")
     args = parser.parse_args(argv)
-    settings = directory.read_settings(args.run, Settings)
-    checkpoint = checkpoints.read_checkpoint(args.run)
-    seen = set(checkpoint["task"]["seen"])
+    run = args.runs[0]
+    settings = directory.read_settings(run, Settings)
+    seen = set(checkpoints.read_checkpoint(run)["task"]["seen"])
     photos = {
         photo.id: coco.build_examples(photo, [])[0]
         for photo in coco.read_photos(args.coco, settings.photos)
         if f"coco:{photo.id}" not in seen
     }
-    device = hardware.prepare_device("auto")
-    answerer = Answerer(settings, checkpoint, device, DATA_DIRECTORY / "cache")
-    summary: dict[str, Any] = {}
-    summary["ordinary"], answers = measure_ordinary_questions(answerer, photos)
-    summary["filters"] = measure_filters(answerer, args.run, photos, Chair(args.chair))
-    summary["mhaldetect"] = measure_mhaldetect(args.mhaldetect, args.run, photos)
+    answers = answer_ordinary_questions(args.runs, photos)
+    summary = {
+        "ordinary": count_denials(answers),
+        "filters": measure_filters(run, photos, Chair(args.chair)),
+        "mhaldetect": measure_mhaldetect(args.mhaldetect, run, photos),
+    }
     write_jsonl(RESULTS / "controls.json", [summary])
     write_jsonl(RESULTS / "ordinary_answers.jsonl", answers)
 

@@ -132,20 +132,23 @@ def format_caption_ablations() -> str:
 def load_section(name: str) -> tuple[dict[str, list[dict]], list[int]]:
     """Return each row's per-question metrics for each seed, and each question's photo."""
     rows: dict[str, list[dict]] = {}
+    photos = []
     for preset, label in MMHAL.items():
-        for run in load_runs(f"mmhal-{preset}"):
-            (section,) = (section for section in run["sections"] if section["name"] == name)
-            systems = section["systems"]
-            rows.setdefault("Base model", [systems["before"]])
-            rows.setdefault(label, []).append(systems["adapter"])
-            if preset == "default" and name in ("descriptions", "benchmark"):
-                rows.setdefault("Adapter and threshold", []).append(systems["after"])
+        sections = [section for run in load_runs(f"mmhal-{preset}") for section in run["sections"]]
+        for section in sections:
+            if section["name"] == name:
+                systems = section["systems"]
+                photos = section["photos"]
+                rows.setdefault("Base model", [systems["before"]])
+                rows.setdefault(label, []).append(systems["adapter"])
+                if preset == "default" and name in ("descriptions", "benchmark"):
+                    rows.setdefault("Adapter and threshold", []).append(systems["after"])
     if name == "benchmark":
         rows["Abstaining as often at random"] = [
             abstain_at_random(rows["Base model"][0], np.mean(metrics["Abstained"]))
             for metrics in rows["Adapter and threshold"]
         ]
-    return rows, section["photos"]
+    return rows, photos
 
 
 def abstain_at_random(metrics: dict[str, list], abstention_rate: float) -> dict[str, np.ndarray]:
@@ -178,7 +181,7 @@ def format_seeds(means: Sequence[float]) -> str:
 
 
 def format_table1() -> str:
-    runs = load_runs("mmhal-default")
+    runs = [run for run in load_runs("mmhal-default") if run["asked"]]
     systems = {"Base model": "before", "Always abstaining": "abstain", "Ours": "after"}
     columns = [[run["systems"][system]["table1"] for run in runs] for system in systems.values()]
     rows = [

@@ -50,8 +50,8 @@ def list_commands(temporary: Path) -> Iterator[Case]:
         label = f"`--compare`, {len(paths)} summaries"
         yield label, partial(crafter_script, temporary, "--compare", *paths)
     for label, path in {"small": PHOTO, "24-megapixel": temporary / "large.jpg"}.items():
-        arguments = "--out", RESULTS / "answerer", "--ask", path, "What color is the cat?"
-        yield f"`--ask`, a {label} photo", partial(run_python, "train_mmhal.py", *arguments)
+        request = "--out", RESULTS / "answerer", "--ask", path, "What color is the cat?"
+        yield f"`--ask`, a {label} photo", partial(run_python, "train_mmhal.py", *request)
 
 
 def step_env(env: Any, actions: Any, step_count: int) -> None:
@@ -70,10 +70,12 @@ def play_moves(player: play.Player, move_count: int) -> None:
 def list_functions() -> Iterator[Case]:
     for count in (64, 65_536):
         label = f"`hscl_loss`, {count:,} vectors of 512"
-        yield label, partial(hsclrl.hscl_loss, *torch.randn(3, count, 512), tau=0.1)
+        v_proj, t, t_h = torch.randn(3, count, 512)
+        yield label, partial(hsclrl.hscl_loss, v_proj, t, t_h, tau=0.1)
     for count in (16, 10_000):
         label = f"`discounted_returns`, {count:,} steps of 64 episodes"
-        yield label, partial(hsclrl.discounted_returns, *torch.zeros(2, count, 64), gamma=0.99)
+        rewards, dones = torch.zeros(2, count, 64)
+        yield label, partial(hsclrl.discounted_returns, rewards, dones, gamma=0.99)
     step_env(CrafterVectorEnv(1), np.zeros(1, int), 1)  # load the compiled game
     for count in (1, 256):
         label = f"`CrafterVectorEnv({count})`, a reset and 100 steps"
