@@ -58,6 +58,7 @@ def test_interval_over_seeds_is_students():
     assert format_mean([0.25]) == "0.250"
 
 
+@pytest.mark.slow
 def test_compare_groups_seeds_of_summaries_and_directories(
     crafter_run, tmp_path, capsys, get_error
 ):

@@ -25,6 +25,7 @@ def read_files(run_directory):
     return {path: path.read_bytes() for path in run_directory.rglob("[!.]*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_run_writes_its_results_figures_and_gif(crafter_run):
     results = read_results(crafter_run)
     episodes = read_rows(crafter_run / "eval/episodes.jsonl")
@@ -37,15 +38,18 @@ def test_run_writes_its_results_figures_and_gif(crafter_run):
     assert Image.open(crafter_run / "episode.gif").n_frames > 20
 
 
+@pytest.mark.slow
 def test_crafters_analysis_finds_only_the_training_episodes(crafter_run):
     assert list(crafter_run.glob("**/stats.jsonl")) == [crafter_run / "stats.jsonl"]
 
 
+@pytest.mark.slow
 def test_every_training_step_is_in_a_recorded_episode(crafter_run):
     lengths = [row["length"] for row in read_rows(crafter_run / "stats.jsonl")]
     assert sum(lengths[:-8]) <= 8000 < sum(lengths)  # each environment's last episode is finished
 
 
+@pytest.mark.slow
 def test_finished_run_prints_its_report_and_is_never_overwritten(crafter_run, capsys, get_error):
     before = read_files(crafter_run)
     main([*TINY, "--steps", "8_000", "--out", str(crafter_run)])
@@ -56,6 +60,7 @@ def test_finished_run_prints_its_report_and_is_never_overwritten(crafter_run, ca
     assert read_files(crafter_run) == before
 
 
+@pytest.mark.slow
 def test_printing_a_finished_run_writes_nothing(crafter_run, tmp_path):
     copy = shutil.copytree(crafter_run, tmp_path / "run", ignore=shutil.ignore_patterns(".lock"))
     mtimes = {path: path.stat().st_mtime_ns for path in [copy, *copy.rglob("*")]}
@@ -152,6 +157,7 @@ def test_bad_argument_gets_one_line_and_writes_nothing(
     assert os.listdir() == ["curves.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("corruption", ["truncated", "bit flip", "pickled code"])
 def test_corrupt_checkpoint_is_reported_and_nothing_is_lost(
     corruption, crafter_run, tmp_path, get_error
@@ -182,6 +188,7 @@ def test_corrupt_checkpoint_is_reported_and_nothing_is_lost(
         ("results.json", None, "{}", "results.json is in none"),
     ],
 )
+@pytest.mark.slow
 def test_edited_file_is_reported(name, old, new, message, crafter_run, tmp_path, get_error):
     path = shutil.copytree(crafter_run, tmp_path / "run") / name
     path.write_text(path.read_text().replace(old, new) if old else new)

@@ -47,6 +47,7 @@ def stock_envs():
     return [(env, env.reset()) for env in envs]
 
 
+@pytest.mark.slow
 def test_move_accepts_a_wrapper_and_a_float_frame(crafter_run, stock_envs):
     player = play.load(crafter_run, calibrated=False)
     env, image = stock_envs[0]
@@ -68,6 +69,7 @@ def test_environments_that_share_a_player_keep_their_own_memory(caption_run, sto
     assert "diamond far left" in player.move(env, image).caption
 
 
+@pytest.mark.slow
 def test_caption_is_the_history_of_its_own_episode(crafter_run, stock_envs):
     player = play.load(crafter_run, calibrated=False)
     script = iter(["noop", "place_stone", "place_table", "noop", "noop", "noop"])
@@ -104,6 +106,7 @@ def test_shipped_agent_plays_the_stock_game_as_it_is_evaluated(tmp_path):
     assert read_results(tmp_path)["achievements"] > 8
 
 
+@pytest.mark.slow
 def test_gif_shows_players_side_by_side(crafter_run, tmp_path):
     player = play.load(crafter_run, calibrated=False)
     report.draw_episode({"one": player, "two": player}, tmp_path / "both.gif", frames=5)
@@ -111,6 +114,7 @@ def test_gif_shows_players_side_by_side(crafter_run, tmp_path):
         assert (gif.n_frames, gif.width) == (5, 640)
 
 
+@pytest.mark.slow
 def test_incorrect_belief_is_drawn_in_red(crafter_run):
     player = play.load(crafter_run, calibrated=False)
     game = player.factory.build_games([0], evaluation=True)
