@@ -10,7 +10,7 @@ import torch
 from hsclrl_lab import hardware
 from hsclrl_lab.files import UserError
 from hsclrl_lab.mmhal import bench, evaluation, inference, report
-from hsclrl_lab.mmhal.data import DATA_DIRECTORY, Data, read_data
+from hsclrl_lab.mmhal.data import CACHE_ROOT, Data, read_data
 from hsclrl_lab.mmhal.settings import QUICK, Settings
 from hsclrl_lab.mmhal.training import train_answerer
 from hsclrl_lab.mmhal.vlm import import_transformers
@@ -18,7 +18,6 @@ from hsclrl_lab.runs import checkpoints, cli, directory
 from hsclrl_lab.runs.compare import compare_runs
 from hsclrl_lab.runs.directory import Results
 
-CACHE_ROOT = DATA_DIRECTORY / "cache"
 # The settings that --ask may change, and those that --evaluate may.
 ASK_OPTIONS = "adapter_scale threshold model tiles tile_grid dtype".split()
 EVALUATE_OPTIONS = [*ASK_OPTIONS, "photos", "split", "descriptions", "bench_questions"]

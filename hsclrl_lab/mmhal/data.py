@@ -15,6 +15,7 @@ from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import tokenize
 
 DATA_DIRECTORY = Path("data")  # downloads and caches
+CACHE_ROOT = DATA_DIRECTORY / "cache"
 MIN_TRIPLES = 500  # to train on; with fewer, there is a warning
 FALSE_PREMISE_RATIO = 0.5  # to the questions by people, in training
 

@@ -7,7 +7,6 @@ answers share every token that they have in common, and nothing is padded.
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import batched
 from typing import Any
 
@@ -16,25 +15,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
-from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.vlm import VLM, Prefix
+from hsclrl_lab.mmhal import unbatched
+from hsclrl_lab.mmhal.vlm import VLM, Prefix, Row
 
 CPU_BATCH_BYTES = 1.5e9  # of a batch's keys and values; on a GPU, a third of its free memory
 FIRST_PASS_TOKENS = 256  # most answers are shorter, so a batch need not reserve memory for more
 MAX_IMAGE_ROWS = 32  # answers that share one computation of a prefix
 MAX_STORED_TOKENS = 1000  # whose activations compute_log_probs keeps; later ones are recomputed
-
-
-@dataclass(eq=False)
-class Row:
-    """One answer to `example`."""
-
-    example: Example
-    prompt: list[int]  # the token ids between the prefix and the answer
-    answer: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)  # of the generated tokens
-
-
 Batch = list[tuple[Prefix, tuple[Row, ...]]]  # its prefixes have one length
 
 
@@ -74,6 +61,10 @@ def generate_rows(
     def is_complete(answer: list[int]) -> bool:
         return answer[-1] in vlm.eos_ids or len(answer) == max_tokens or is_finished(answer)
 
+    if not vlm.can_share_prefix:
+        for row in rows:
+            yield unbatched.generate_row(vlm, row, max_tokens, sample, is_complete)
+        return
     for token_limit in (min(FIRST_PASS_TOKENS, max_tokens), max_tokens):
         incomplete = []
         for batch in build_batches(vlm, rows, token_limit):
@@ -159,13 +150,13 @@ def compute_log_probs(vlm: VLM, rows: Sequence[Row]) -> Tensor:
     """Return log pi(answer | image, question), the sum over each row's answer tokens: [rows]."""
     log_probs: dict[Row, Tensor] = {}
     stored_count = 0
-    for group in group_rows(rows):
+    groups = group_rows(rows) if vlm.can_share_prefix else batched(rows, 1)
+    compute = compute_image_log_probs if vlm.can_share_prefix else unbatched.compute_row_log_probs
+    for group in groups:
         if stored_count < MAX_STORED_TOKENS:
-            values, token_count = compute_image_log_probs(vlm, group)
+            values, token_count = compute(vlm, group)
         else:
-            values, token_count = checkpoint(
-                compute_image_log_probs, vlm, group, use_reentrant=False
-            )
+            values, token_count = checkpoint(compute, vlm, group, use_reentrant=False)
         stored_count += token_count
         log_probs |= dict(zip(group, values, strict=True))
     return torch.stack([log_probs[row] for row in rows])

@@ -19,14 +19,14 @@ from hsclrl_lab.files import UserError, compute_digest, report_malformed
 from hsclrl_lab.mmhal.cache import MEMORY_ENTRIES, hash_weights
 from hsclrl_lab.mmhal.encoders import Encoders
 from hsclrl_lab.mmhal.examples import Example, clean_text, group_by_image
-from hsclrl_lab.mmhal.generation import Row, generate_rows
+from hsclrl_lab.mmhal.generation import generate_rows
 from hsclrl_lab.mmhal.images import hash_image, open_image
 from hsclrl_lab.mmhal.objects import OBJECTS, find_mentions, find_objects
 from hsclrl_lab.mmhal.policy import Agent
 from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import find_sentence_ends
 from hsclrl_lab.mmhal.verifier import ObjectLosses, build_verifier, load_verifier
-from hsclrl_lab.mmhal.vlm import VLM
+from hsclrl_lab.mmhal.vlm import VLM, Row
 from hsclrl_lab.runs import checkpoints, directory
 
 MAX_TOKENS = 1024  # of an answer, as in the benchmark's script
@@ -196,12 +196,14 @@ def build_answerer(
     return resolve_name(settings.ANSWERER)(settings, checkpoint, device, cache_root)
 
 
-def load_answerer(run: str | Path, device: str = "auto", **overrides: Any) -> Answerer:
+def load_answerer(
+    run: str | Path, device: str = "auto", cache_root: Path | None = None, **overrides: Any
+) -> Answerer:
     """Load the run in the directory `run`. `overrides` are settings, such as `threshold`."""
     settings = replace(directory.read_settings(Path(run), Settings), **overrides)
     checkpoint = checkpoints.read_checkpoint(Path(run))
     with torch.random.fork_rng([]):  # leave the caller's generator as it was
-        return build_answerer(settings, checkpoint, hardware.prepare_device(device), None)
+        return build_answerer(settings, checkpoint, hardware.prepare_device(device), cache_root)
 
 
 def verify_texts(

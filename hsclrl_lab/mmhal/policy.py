@@ -15,13 +15,13 @@ from torch.nn.utils.rnn import pad_sequence
 from hsclrl import Rollout, State
 from hsclrl_lab.files import atomic_write
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.generation import Row, compute_log_probs, generate_rows
+from hsclrl_lab.mmhal.generation import compute_log_probs, generate_rows
 from hsclrl_lab.mmhal.grading import find_denied_objects, is_abstention
 from hsclrl_lab.mmhal.objects import find_objects, find_premises, format_denial
 from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import find_sentence_ends, split_sentences
 from hsclrl_lab.mmhal.verifier import ObjectLosses, Verifier
-from hsclrl_lab.mmhal.vlm import VLM, import_extra
+from hsclrl_lab.mmhal.vlm import VLM, Row, import_extra
 
 MAX_ACTION_TOKENS = 24
 PADDING = -1  # of an action's token ids

@@ -5,6 +5,7 @@ for all the questions about that image.
 """
 
 import re
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from hsclrl_lab.mmhal.images import open_image
 from hsclrl_lab.mmhal.settings import Settings
 
 SMOLVLM_TYPES = ("idefics3", "smolvlm")
+SELF_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 PLACEHOLDER = "QUESTION"
 LLAVA_SYSTEM_PROMPT = (
     "A chat between a curious human and an artificial intelligence assistant. "
@@ -44,6 +46,16 @@ def import_transformers() -> Any:
 
 def get_model_type(name: str) -> str | None:
     return import_transformers().PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+
+
+@dataclass(eq=False)
+class Row:
+    """One answer to `example`."""
+
+    example: Example
+    prompt: list[int]  # the token ids between the prefix and the answer
+    answer: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)  # of the generated tokens
 
 
 class Prefix(NamedTuple):
@@ -80,19 +92,11 @@ class VLM:
         except (ValueError, ImportError) as error:
             problem = str(error).strip().splitlines()[0]
             raise UserError(f"--model {name} is not a chat model for images: {problem}") from error
+        if self.model.config.is_encoder_decoder:
+            raise UserError(f"--model {name} is an encoder-decoder; it must be a decoder alone")
         config = self.model.config.get_text_config()
-        layer_types = set(getattr(config, "layer_types", None) or []) - {
-            "full_attention",
-            "sliding_attention",
-        }
-        if (
-            layer_types
-            or self.model.config.is_encoder_decoder
-            or hasattr(config, "cross_attention_layers")
-        ):
-            raise UserError(
-                f"--model {name} must be a decoder in which every layer is self-attention"
-            )
+        other_layers = set(getattr(config, "layer_types", None) or []) - SELF_ATTENTION_TYPES
+        self.can_share_prefix = not other_layers and not hasattr(config, "cross_attention_layers")
         self.model.requires_grad_(False).to(device)
         self.device = device
         self.pad_to_square = model_type == "llava"  # its processor would crop the center
@@ -118,14 +122,14 @@ class VLM:
     def get_prefix_text(self) -> str:
         return self.template.partition(PLACEHOLDER)[0].rstrip(" ")  # a space joins the next word
 
-    def preprocess(self, image: Image.Image) -> Any:
-        """Return the model's inputs for the prefix."""
+    def preprocess(self, image: Image.Image, text: str = "") -> Any:
+        """Return the model's inputs for `text`, or by default for the prefix."""
         if self.pad_to_square:
             color = tuple(int(255 * mean) for mean in self.processor.image_processor.image_mean)
             image = ImageOps.pad(image, (max(image.size), max(image.size)), color=color)
         has_bos = self.template.startswith(self.tokenizer.bos_token or "\0")
         options = self.options | {"add_special_tokens": not has_bos, "return_tensors": "pt"}
-        inputs = self.processor(text=self.get_prefix_text(), images=[image], **options)
+        inputs = self.processor(text=text or self.get_prefix_text(), images=[image], **options)
         return inputs.to(self.device, self.model.dtype)
 
     def run_prefix(self, example: Example) -> Prefix:
@@ -156,14 +160,18 @@ class VLM:
         inputs = {"input_ids": token_ids.to(self.device), "position_ids": positions.to(self.device)}
         return self.model(**inputs, cache=kv_cache, use_cache=True, **kwargs).logits.float()
 
-    def encode_prompt(self, question: str, answer: str = "") -> list[int]:
-        """Return the token ids after the prefix. A special token's name in the text stays text."""
+    def format_prompt(self, question: str, answer: str = "") -> str:
+        """Fill in the chat template. A special token's name in the text stays text."""
         question, answer = (
             re.sub(self.special_tokens, lambda name: " ".join(name[0]), text)
             for text in (question, answer)
         )
         separator = " " if answer and not self.template[-1].isspace() else ""
-        text = self.template.replace(PLACEHOLDER, question) + separator + answer
+        return self.template.replace(PLACEHOLDER, question) + separator + answer
+
+    def encode_prompt(self, question: str, answer: str = "") -> list[int]:
+        """Return the token ids after the prefix."""
+        text = self.format_prompt(question, answer)
         prefix_length = len(self.tokenizer.encode(self.get_prefix_text(), add_special_tokens=False))
         return self.tokenizer.encode(text, add_special_tokens=False)[prefix_length:]
 

@@ -8,16 +8,16 @@ from torch.testing import assert_close
 
 from hsclrl_lab.mmhal import generation
 from hsclrl_lab.mmhal.encoders import Encoders
-from hsclrl_lab.mmhal.generation import Row, compute_log_probs, generate_rows
+from hsclrl_lab.mmhal.generation import compute_log_probs, generate_rows
 from hsclrl_lab.mmhal.images import open_image
 from hsclrl_lab.mmhal.inference import read_questions
 from hsclrl_lab.mmhal.policy import add_adapters
 from hsclrl_lab.mmhal.settings import QUICK, Settings
-from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM
+from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM, Row
 
 transformers = pytest.importorskip("transformers")
 FAMILIES = [("smolvlm", False), ("smolvlm", True), ("smolvlm2", False), ("llava", False)]
-FAMILIES += [("qwen", False)]
+FAMILIES += [("qwen", False), ("qwen3_5", False), ("mllama", False)]
 
 
 def load_vlm(name, tiles=False, cache_root=None):
@@ -77,7 +77,7 @@ def test_real_models_generation_matches_the_librarys(external_data, images):
 
 
 @pytest.mark.parametrize("max_stored_tokens", [0, 10**6])
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen"])
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen", "qwen3_5", "mllama"])
 def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
     family, max_stored_tokens, tiny_models, images, monkeypatch
 ):
@@ -95,6 +95,9 @@ def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
             inputs["mm_token_type_ids"] = torch.nn.functional.pad(
                 inputs.mm_token_type_ids, (0, length)
             )
+        if "cross_attention_mask" in inputs:
+            mask = inputs.cross_attention_mask
+            inputs["cross_attention_mask"] = torch.cat([mask] + [mask[:, -1:]] * length, 1)
         log_probs = vlm.model(**inputs).logits[0, -length - 1 : -1].log_softmax(-1)
         expected.append(log_probs[range(length), row.answer].sum())
     actual = compute_log_probs(vlm, rows)
@@ -102,6 +105,19 @@ def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
     gradients = [torch.autograd.grad(sum(x), weights) for x in (actual, expected)]
     assert_close(*gradients, atol=1e-3, rtol=1e-2)
     assert any(gradient.any() for gradient in gradients[0])
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5"])
+def test_samples_ignore_the_publishers_top_k_and_stop_when_finished(family, tiny_models, images):
+    vlm = load_vlm(tiny_models / family)
+    vlm.model.generation_config.update(do_sample=True, top_k=1)
+    example = build_rows(vlm, images)[0].example
+    rows = [Row(example, vlm.encode_prompt(example.question)) for _ in range(8)]
+    list(generate_rows(vlm, rows, 6, sample=True, is_finished=lambda answer: len(answer) == 2))
+    assert len({tuple(row.answer) for row in rows}) > 4
+    assert max(len(row.answer) for row in rows) == 2
+    expected = [sum(row.log_probs) for row in rows]
+    assert compute_log_probs(vlm, rows).tolist() == pytest.approx(expected, abs=2e-3)
 
 
 def test_llava_sees_the_edges_of_a_wide_image(tiny_models):

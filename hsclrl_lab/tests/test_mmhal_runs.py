@@ -120,7 +120,7 @@ def test_ask_rejects_another_model_and_other_settings(own_run, tiny_models, get_
     assert "longer than 1,000" in get_error(main, *ask[:-1], "?" * 1001)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen"])
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen", "qwen3_5", "mllama"])
 def test_adapter_loads_with_peft_alone(family, arguments, tiny_models, capsys):
     from peft import PeftModel
     from transformers import AutoModelForImageTextToText

@@ -1,4 +1,6 @@
-"""Random models that read bytes, of four families for --model, a SigLIP and a judge."""
+"""Random models that read bytes, of six families for --model, a SigLIP and a judge."""
+
+import copy
 
 import tokenizers
 import torch
@@ -62,26 +64,61 @@ def save_models(directory):
     config = transformers.LlavaConfig(**parts)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(directory / "llava")
 
-    save_qwen(directory / "qwen", tokenizer, text)
+    save_mllama(directory / "mllama", copy.deepcopy(tokenizer), text)
+    save_qwen(directory, tokenizer, text)
+
+
+def save_mllama(directory, tokenizer, text):
+    """Llama 3.2 reads the image by cross-attention."""
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|image|>"]})
+    images = transformers.MllamaImageProcessorPil(size={"height": 32, "width": 32})
+    template = f"user\n<|image|>{QUESTION}<end_of_utterance>assistant:"
+    transformers.MllamaProcessor(images, tokenizer, template).save_pretrained(directory)
+    text = text | {"num_key_value_heads": 1, "bos_token_id": 1, "eos_token_id": 2}
+    vision = {"attention_heads": 2, "num_hidden_layers": 1, "num_global_layers": 1}
+    vision |= {"hidden_size": 16, "intermediate_size": 16, "image_size": 32, "patch_size": 8}
+    config = transformers.MllamaConfig(
+        text_config=text | {"cross_attention_layers": [1]},
+        vision_config=vision | {"intermediate_layers_indices": [0], "vision_output_dim": 32},
+        image_token_index=tokenizer.convert_tokens_to_ids("<|image|>"),
+    )
+    model = transformers.MllamaForConditionalGeneration(config)
+    torch.nn.init.ones_(model.get_decoder().layers[1].cross_attn_attn_gate)  # 0 ignores the image
+    model.save_pretrained(directory)
 
 
 def save_qwen(directory, tokenizer, text):
-    """Qwen2-VL has multimodal RoPE, and an image's token count depends on its size."""
+    """Qwen2-VL has multimodal RoPE, and an image's token count depends on its size.
+
+    Qwen3.5 also has layers of linear attention.
+    """
     names = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
     tokenizer.add_special_tokens({"additional_special_tokens": names})
     start_id, image_id, end_id, video_id = tokenizer.convert_tokens_to_ids(names)
     images = transformers.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=112 * 112)
     template = f"user\n{''.join(names[:3])}{QUESTION}<end_of_utterance>\nassistant\n{{{{ '' }}}}"
     videos = transformers.Qwen2VLVideoProcessor()
-    transformers.Qwen2VLProcessor(images, tokenizer, videos, template).save_pretrained(directory)
+    transformers.Qwen2VLProcessor(images, tokenizer, videos, template).save_pretrained(
+        directory / "qwen"
+    )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     text = text | {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "rope_parameters": rope}
+    text |= {"bos_token_id": 1, "eos_token_id": 2}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2}
+    token_ids = {"image_token_id": image_id, "video_token_id": video_id}
+    token_ids |= {"vision_start_token_id": start_id, "vision_end_token_id": end_id}
     config = transformers.Qwen2VLConfig(
-        text_config=text | {"bos_token_id": 1, "eos_token_id": 2},
-        vision_config={"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2},
-        image_token_id=image_id,
-        video_token_id=video_id,
-        vision_start_token_id=start_id,
-        vision_end_token_id=end_id,
+        text_config=text, vision_config=vision | {"embed_dim": 16}, **token_ids
     )
-    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory / "qwen")
+
+    videos = transformers.Qwen3VLVideoProcessor()
+    transformers.Qwen3VLProcessor(images, tokenizer, videos, template).save_pretrained(
+        directory / "qwen3_5"
+    )
+    text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    text |= {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    vision |= {"intermediate_size": 16, "out_hidden_size": 16, "patch_size": 14}
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, **token_ids)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(directory / "qwen3_5")
