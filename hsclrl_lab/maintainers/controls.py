@@ -13,13 +13,14 @@ from hsclrl_lab.files import read_json, read_jsonl, write_jsonl
 from hsclrl_lab.maintainers.rerun import RESULTS
 from hsclrl_lab.mmhal import coco
 from hsclrl_lab.mmhal.chair import Chair
-from hsclrl_lab.mmhal.data import DATA_DIRECTORY
+from hsclrl_lab.mmhal.data import CACHE_ROOT, DATA_DIRECTORY
+from hsclrl_lab.mmhal.encoders import Encoders
 from hsclrl_lab.mmhal.examples import Example
-from hsclrl_lab.mmhal.inference import Answerer, filter_sentences, verify_texts
+from hsclrl_lab.mmhal.inference import filter_sentences, load_answerer, verify_texts
 from hsclrl_lab.mmhal.metrics import format_interval
 from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import split_sentences
-from hsclrl_lab.mmhal.verifier import Verifier
+from hsclrl_lab.mmhal.verifier import Verifier, load_verifier
 from hsclrl_lab.runs import checkpoints, cli, directory
 
 # It needs no list of objects, so it also finds "There is no mother in the image."
@@ -29,19 +30,13 @@ DENIAL = re.compile(
 Table = list[list[str]]  # the header, then the rows
 
 
-def load_cached_answerer(run: Path) -> Answerer:
-    settings = directory.read_settings(run, Settings)
-    device = hardware.prepare_device("auto")
-    return Answerer(settings, checkpoints.read_checkpoint(run), device, DATA_DIRECTORY / "cache")
-
-
 def answer_ordinary_questions(runs: Sequence[Path], photos: dict[int, Example]) -> list[dict]:
     rows = [
         row for _, row in read_jsonl(RESULTS / "ordinary_questions.jsonl") if row["photo"] in photos
     ]
     examples = [replace(photos[row["photo"]], question=row["question"]) for row in rows]
     for run in runs:
-        answers = load_cached_answerer(run).answer_examples(examples, 32)
+        answers = load_answerer(run, cache_root=CACHE_ROOT).answer_examples(examples, 32)
         for row, answer in zip(rows, answers, strict=True):
             row["before"] = answer.before
             row.setdefault("after", []).append(answer.unfiltered)
@@ -74,10 +69,11 @@ def measure_filters(run: Path, photos: dict[int, Example], chair: Chair) -> Tabl
     ]
     examples = [by_question[row["image_hash"], row["question"]] for row in rows]
     texts = [row["unfiltered"] for row in rows]
-    answerer = load_cached_answerer(run)
-    trained = answerer.verifier
-    untrained = Verifier(trained.objects, trained.texts.detach().cpu(), trained.tau)
-    all_losses = untrained.list_losses(answerer.encoders.encode_images(examples))
+    settings = directory.read_settings(run, Settings)
+    encoders = Encoders(settings, hardware.prepare_device("auto"), CACHE_ROOT)
+    trained = load_verifier(checkpoints.read_checkpoint(run), settings.tau)
+    untrained = Verifier(trained.objects, trained.texts.detach(), trained.tau)
+    all_losses = untrained.list_losses(encoders.encode_images(examples))
 
     def cut_short(count: int) -> list[str]:
         return [" ".join(split_sentences(text)[:count]) for text in texts]

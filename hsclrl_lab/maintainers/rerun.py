@@ -73,9 +73,13 @@ def list_commands(data: list[str]) -> dict[str, list[str]]:
         options[f"caption/crafter-1M-{name}"] = f"--preset caption {flags}"
     options["caption/crafter-5M-default"] = "--preset caption --steps 5e6"
 
-    rows = {f"mmhal-{preset}": ["train_mmhal", "--preset", preset, *data] for preset in MMHAL}
+    rows = {"mmhal-default": ["train_mmhal", *data]}
     rows |= {name: ["train_crafter", "--workers=0", *x.split()] for name, x in options.items()}
     selected = [(row, seed) for seed in SEEDS for row in rows]
+    for preset in list(MMHAL)[1:]:  # the ablations have one seed, and only the short answers
+        flags = f"--preset {preset} --descriptions 0 --bench-questions 0"
+        rows[f"mmhal-{preset}"] = ["train_mmhal", *flags.split(), *data]
+        selected.append((f"mmhal-{preset}", 0))
     for row in ("crafter-1M-default", "caption/crafter-1M-default"):
         selected += [(row, seed) for seed in range(len(SEEDS), 10)]
     return {f"{row}-seed{seed}": [*rows[row], f"--seed={seed}"] for row, seed in selected}

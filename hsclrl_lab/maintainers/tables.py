@@ -134,15 +134,14 @@ def load_section(name: str) -> tuple[dict[str, list[dict]], list[int]]:
     rows: dict[str, list[dict]] = {}
     photos = []
     for preset, label in MMHAL.items():
-        sections = [section for run in load_runs(f"mmhal-{preset}") for section in run["sections"]]
-        for section in sections:
-            if section["name"] == name:
-                systems = section["systems"]
-                photos = section["photos"]
-                rows.setdefault("Base model", [systems["before"]])
-                rows.setdefault(label, []).append(systems["adapter"])
-                if preset == "default" and name in ("descriptions", "benchmark"):
-                    rows.setdefault("Adapter and threshold", []).append(systems["after"])
+        runs = load_runs(f"mmhal-{preset}")
+        for section in (x for run in runs for x in run["sections"] if x["name"] == name):
+            systems = section["systems"]
+            photos = section["photos"]
+            rows.setdefault("Base model", [systems["before"]])
+            rows.setdefault(label, []).append(systems["adapter"])
+            if preset == "default" and name in ("descriptions", "benchmark"):
+                rows.setdefault("Adapter and threshold", []).append(systems["after"])
     if name == "benchmark":
         rows["Abstaining as often at random"] = [
             abstain_at_random(rows["Base model"][0], np.mean(metrics["Abstained"]))
