@@ -2,8 +2,9 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +21,14 @@ from hsclrl_lab.mmhal.inference import filter_sentences, load_answerer, verify_t
 from hsclrl_lab.mmhal.metrics import format_interval
 from hsclrl_lab.mmhal.settings import Settings
 from hsclrl_lab.mmhal.text import split_sentences
-from hsclrl_lab.mmhal.verifier import Verifier, load_verifier
+from hsclrl_lab.mmhal.verifier import ObjectLosses, Verifier, load_verifier
 from hsclrl_lab.runs import checkpoints, cli, directory
 
 # It needs no list of objects, so it also finds "There is no mother in the image."
 DENIAL = re.compile(
     r"(?i)\bthere (is|are) no\b|\bno [\w ]+ (present|visible)|\bnot (present|visible)"
 )
+LOW_THRESHOLD = -1.25  # it keeps 90% of the recall on validation photos
 Table = list[list[str]]  # the header, then the rows
 
 
@@ -60,7 +62,7 @@ def count_denials(rows: list[dict]) -> Table:
 
 
 def measure_filters(run: Path, photos: dict[int, Example], chair: Chair) -> Table:
-    """Filter the adapter's descriptions in simpler ways, each down to the run's own recall."""
+    """Filter the adapter's descriptions in other ways: the first two at the run's own recall."""
     by_question = {(photo.image_hash, photo.question): photo for photo in photos.values()}
     rows = [
         row
@@ -73,21 +75,28 @@ def measure_filters(run: Path, photos: dict[int, Example], chair: Chair) -> Tabl
     encoders = Encoders(settings, hardware.prepare_device("auto"), CACHE_ROOT)
     trained = load_verifier(checkpoints.read_checkpoint(run), settings.tau)
     untrained = Verifier(trained.objects, trained.texts.detach(), trained.tau)
-    all_losses = untrained.list_losses(encoders.encode_images(examples))
+    v = encoders.encode_images(examples)
+    label_losses = [dict.fromkeys(example.absent, ObjectLosses(1.0, 0.0)) for example in examples]
 
     def cut_short(count: int) -> list[str]:
         return [" ".join(split_sentences(text)[:count]) for text in texts]
 
-    def filter_untrained(threshold: float) -> list[str]:
+    def filter_texts(all_losses: list[dict], threshold: float) -> list[str]:
         arguments = zip(examples, texts, all_losses, strict=True)
         return [
             filter_sentences(example.question, text, losses, threshold)[1]
             for example, text, losses in arguments
         ]
 
-    candidates = {
+    candidates: dict[str, Iterable[list[str]]] = {
         "Cut short": map(cut_short, range(1, 16)),
-        "SigLIP untrained": map(filter_untrained, np.arange(-2, 10, 0.5).tolist()),
+        "SigLIP untrained": map(
+            partial(filter_texts, untrained.list_losses(v)), np.arange(-2, 10, 0.5).tolist()
+        ),
+        f"F at a threshold of {LOW_THRESHOLD}": [
+            filter_texts(trained.list_losses(v), LOW_THRESHOLD)
+        ],
+        "The labels, as a perfect verifier": [filter_texts(label_losses, 0.0)],
     }
     reference = chair.measure_descriptions(examples, [row["after"] for row in rows])
     table = [["Filter", "CHAIRs", "Recall", "CHAIRs, F minus this"]]
