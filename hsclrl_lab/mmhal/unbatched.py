@@ -1,7 +1,7 @@
 """Generation and log-probabilities, one answer at a time, as transformers itself computes them.
 
-generation.py shares a prefix through attention masks, so it needs self-attention in every layer.
-This is for the other models, such as Qwen3.5 (linear attention) and Llama 3.2 (cross-attention).
+generation.py shares a prefix through its own masks, so it needs full attention in every layer. This
+is for Gemma 3 (a sliding window), Qwen3.5 (linear attention), Llama 3.2 (cross-attention) and such.
 """
 
 from collections.abc import Callable, Sequence

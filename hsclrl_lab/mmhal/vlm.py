@@ -22,7 +22,6 @@ from hsclrl_lab.mmhal.images import open_image
 from hsclrl_lab.mmhal.settings import Settings
 
 SMOLVLM_TYPES = ("idefics3", "smolvlm")
-SELF_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 PLACEHOLDER = "QUESTION"
 LLAVA_SYSTEM_PROMPT = (
     "A chat between a curious human and an artificial intelligence assistant. "
@@ -46,6 +45,14 @@ def import_transformers() -> Any:
 
 def get_model_type(name: str) -> str | None:
     return import_transformers().PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+
+
+def has_full_attention(config: Any) -> bool:
+    """Whether each layer of a language model attends to all earlier tokens, and to nothing else."""
+    layer_types = set(getattr(config, "layer_types", None) or [])
+    has_window = getattr(config, "sliding_window", None)
+    has_cross_attention = hasattr(config, "cross_attention_layers")
+    return layer_types <= {"full_attention"} and not has_window and not has_cross_attention
 
 
 @dataclass(eq=False)
@@ -87,16 +94,16 @@ class VLM:
             )
             self.processor = loader.from_pretrained(name)
             template = self.processor.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True
+                [{"role": "user", "content": content}],
+                add_generation_prompt=True,
+                enable_thinking=False,  # otherwise Qwen3.5 starts with its reasoning
             )
         except (ValueError, ImportError) as error:
             problem = str(error).strip().splitlines()[0]
             raise UserError(f"--model {name} is not a chat model for images: {problem}") from error
         if self.model.config.is_encoder_decoder:
             raise UserError(f"--model {name} is an encoder-decoder; it must be a decoder alone")
-        config = self.model.config.get_text_config()
-        other_layers = set(getattr(config, "layer_types", None) or []) - SELF_ATTENTION_TYPES
-        self.can_share_prefix = not other_layers and not hasattr(config, "cross_attention_layers")
+        self.can_share_prefix = has_full_attention(self.model.config.get_text_config())
         self.model.requires_grad_(False).to(device)
         self.device = device
         self.pad_to_square = model_type == "llava"  # its processor would crop the center

@@ -17,7 +17,7 @@ from hsclrl_lab.mmhal.vlm import LLAVA_SYSTEM_PROMPT, VLM, Row
 
 transformers = pytest.importorskip("transformers")
 FAMILIES = [("smolvlm", False), ("smolvlm", True), ("smolvlm2", False), ("llava", False)]
-FAMILIES += [("qwen", False), ("qwen3_5", False), ("mllama", False)]
+FAMILIES += [("qwen", False), ("gemma", False), ("qwen3_5", False), ("mllama", False)]
 
 
 def load_vlm(name, tiles=False, cache_root=None):
@@ -33,7 +33,9 @@ def build_rows(vlm, images):
 def preprocess_alone(vlm, example):
     content = [{"type": "image"}, {"type": "text", "text": example.question}]
     message = {"role": "user", "content": content}
-    text = vlm.processor.apply_chat_template([message], add_generation_prompt=True)
+    text = vlm.processor.apply_chat_template(
+        [message], add_generation_prompt=True, enable_thinking=False
+    )
     text = LLAVA_SYSTEM_PROMPT + text if vlm.pad_to_square else text
     images = [open_image(example.image)]
     return vlm.processor(text=text, images=images, return_tensors="pt", **vlm.options)
@@ -77,7 +79,7 @@ def test_real_models_generation_matches_the_librarys(external_data, images):
 
 
 @pytest.mark.parametrize("max_stored_tokens", [0, 10**6])
-@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen", "qwen3_5", "mllama"])
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen", "gemma", "qwen3_5", "mllama"])
 def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
     family, max_stored_tokens, tiny_models, images, monkeypatch
 ):
@@ -91,10 +93,8 @@ def test_log_probs_and_their_gradient_match_a_plain_forward_pass(
         inputs = preprocess_alone(vlm, row.example)
         inputs["input_ids"] = torch.cat([inputs.input_ids, torch.tensor([row.answer])], 1)
         del inputs["attention_mask"]
-        if "mm_token_type_ids" in inputs:
-            inputs["mm_token_type_ids"] = torch.nn.functional.pad(
-                inputs.mm_token_type_ids, (0, length)
-            )
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, length))
         if "cross_attention_mask" in inputs:
             mask = inputs.cross_attention_mask
             inputs["cross_attention_mask"] = torch.cat([mask] + [mask[:, -1:]] * length, 1)

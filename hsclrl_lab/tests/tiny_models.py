@@ -1,4 +1,4 @@
-"""Random models that read bytes, of six families for --model, a SigLIP and a judge."""
+"""Random models that read bytes, of seven families for --model, a SigLIP and a judge."""
 
 import copy
 
@@ -64,8 +64,28 @@ def save_models(directory):
     config = transformers.LlavaConfig(**parts)
     transformers.LlavaForConditionalGeneration(config).save_pretrained(directory / "llava")
 
+    save_gemma(directory / "gemma", directory / "judge", text)
     save_mllama(directory / "mllama", copy.deepcopy(tokenizer), text)
     save_qwen(directory, tokenizer, text)
+
+
+def save_gemma(directory, tokenizer_directory, text):
+    """Gemma 3 has a sliding window, which here is shorter than a prompt."""
+    names = {"image_token": "<img>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        tokenizer_directory, extra_special_tokens=names
+    )
+    images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    template = f"user\n<boi>{QUESTION}<end_of_utterance>model:"
+    transformers.Gemma3Processor(images, tokenizer, template, 4).save_pretrained(directory)
+    text = text | {"vocab_size": len(tokenizer), "head_dim": 8, "num_key_value_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text | {"sliding_window": 20},
+        vision_config=SMALL | {"image_size": 32, "patch_size": 8},
+        mm_tokens_per_image=4,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(x) for name, x in names.items()},
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(directory)
 
 
 def save_mllama(directory, tokenizer, text):
@@ -113,6 +133,7 @@ def save_qwen(directory, tokenizer, text):
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(directory / "qwen")
 
     videos = transformers.Qwen3VLVideoProcessor()
+    template += "{{ '' if enable_thinking is false else '<think>' }}"
     transformers.Qwen3VLProcessor(images, tokenizer, videos, template).save_pretrained(
         directory / "qwen3_5"
     )
