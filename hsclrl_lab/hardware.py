@@ -38,6 +38,12 @@ def raise_malloc_thresholds() -> None:
             ctypes.CDLL(None).mallopt(threshold, 1 << 28)
 
 
+def release_free_memory() -> None:
+    """With those thresholds, glibc otherwise keeps the pages of freed tensors."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def describe_device(device: torch.device) -> str:
     cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu

@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
+from hsclrl_lab import hardware
 from hsclrl_lab.mmhal import unbatched
 from hsclrl_lab.mmhal.vlm import VLM, Prefix, Row
 
-CPU_BATCH_BYTES = 1.5e9  # of a batch's keys and values; on a GPU, a third of its free memory
+CPU_BATCH_BYTES = 1e9  # of a batch's keys and values; on a GPU, a third of its free memory
 FIRST_PASS_TOKENS = 256  # most answers are shorter, so a batch need not reserve memory for more
 MAX_IMAGE_ROWS = 32  # answers that share one computation of a prefix
 MAX_STORED_TOKENS = 1000  # whose activations compute_log_probs keeps; later ones are recomputed
@@ -73,6 +74,7 @@ def generate_rows(
                     yield row
                 else:
                     incomplete.append(row)
+            hardware.release_free_memory()
         rows = incomplete
 
 
