@@ -180,7 +180,7 @@ def format_seeds(means: Sequence[float]) -> str:
 
 
 def format_table1() -> str:
-    runs = [run for run in load_runs("mmhal-default") if run["asked"]]
+    runs = load_runs("mmhal-default")
     systems = {"Base model": "before", "Always abstaining": "abstain", "Ours": "after"}
     columns = [[run["systems"][system]["table1"] for run in runs] for system in systems.values()]
     rows = [

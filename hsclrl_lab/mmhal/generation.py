@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hsclrl_lab import hardware
 from hsclrl_lab.mmhal import unbatched
-from hsclrl_lab.mmhal.vlm import VLM, Prefix, Row
+from hsclrl_lab.mmhal.vlm import VLM, Prefix, Row, normalize_logits
 
 CPU_BATCH_BYTES = 1e9  # of a batch's keys and values; on a GPU, a third of its free memory
 FIRST_PASS_TOKENS = 256  # most answers are shorter, so a batch need not reserve memory for more
@@ -132,9 +132,7 @@ def decode_batch(
         start = end
 
         rows = [row for row, sequence in active.items() if len(sequence) == end]
-        log_probs = logits[[cache_rows[active[row]] for row in rows]].log_softmax(-1)
-        if log_probs.isnan().any():
-            raise FloatingPointError("the model's probabilities are not finite")
+        log_probs = normalize_logits(logits[[cache_rows[active[row]] for row in rows]])
         selected = log_probs.exp().multinomial(1) if sample else log_probs.argmax(-1, keepdim=True)
         log_probs = log_probs.gather(1, selected)
         for row, (token,), (log_prob,) in zip(

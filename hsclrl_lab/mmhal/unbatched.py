@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hsclrl_lab.mmhal.images import open_image
-from hsclrl_lab.mmhal.vlm import VLM, Row, import_transformers
+from hsclrl_lab.mmhal.vlm import VLM, Row, import_transformers, normalize_logits
 
 
 def build_inputs(vlm: VLM, row: Row) -> dict[str, Any]:
@@ -62,7 +62,4 @@ def compute_row_log_probs(vlm: VLM, rows: Sequence[Row]) -> tuple[Tensor, int]:
 
 def select_log_probs(logits: Tensor, row: Row) -> Tensor:
     """[T, vocabulary] -> [T], for the T tokens of the answer."""
-    log_probs = logits.float().log_softmax(-1)[range(len(row.answer)), row.answer]
-    if log_probs.isnan().any():
-        raise FloatingPointError("the model's probabilities are not finite")
-    return log_probs
+    return normalize_logits(logits)[range(len(row.answer)), row.answer]

@@ -55,6 +55,14 @@ def has_full_attention(config: Any) -> bool:
     return layer_types <= {"full_attention"} and not has_window and not has_cross_attention
 
 
+def normalize_logits(logits: Tensor) -> Tensor:
+    """Return log-probabilities: [..., vocabulary]."""
+    log_probs = logits.float().log_softmax(-1)
+    if log_probs.isnan().any():
+        raise FloatingPointError("the model's probabilities are not finite")
+    return log_probs
+
+
 @dataclass(eq=False)
 class Row:
     """One answer to `example`."""
